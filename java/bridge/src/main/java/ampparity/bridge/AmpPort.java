@@ -1,0 +1,109 @@
+package ampparity.bridge;
+
+import ampparity.amp.GradScaler;
+import org.bytedeco.pytorch.Optimizer;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch.DeviceType;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/**
+ * How a JavaCPP port plugs into {@code amp-parity check --java}: implement this in a public class
+ * with a no-argument constructor. Any exception counts as rejecting the call.
+ */
+public interface AmpPort {
+  /**
+   * Enters a region.
+   *
+   * @param device CPU or CUDA
+   * @param dtype the low precision, or null to inherit it
+   * @param enabled whether operators are cast
+   * @param cacheEnabled the weight cache's flag, or null to inherit it
+   * @return what leaves the region, or null if autocast is not offered on this device
+   */
+  AutoCloseable autocast(
+      DeviceType device, ScalarType dtype, boolean enabled, Boolean cacheEnabled);
+
+  /** A new scaler, or null if none is offered. Null for a disabled one means only those are not. */
+  Scaler newScaler(Settings settings);
+
+  /**
+   * The arguments of torch's constructor.
+   *
+   * @param initScale the first scale
+   * @param growthFactor what the scale is multiplied by when it grows
+   * @param backoffFactor what the scale is multiplied by after an overflow
+   * @param growthInterval how many clean updates in a row bring growth
+   * @param enabled false if every call is to pass through
+   */
+  record Settings(
+      double initScale,
+      double growthFactor,
+      double backoffFactor,
+      int growthInterval,
+      boolean enabled) {}
+
+  /** torch's scaler. A method that is left at its default is not offered, and is never called. */
+  interface Scaler {
+    /** The loss times the scale. */
+    Tensor scale(Tensor loss);
+
+    /** Unscales, and steps unless a gradient overflowed. */
+    void step(Optimizer optimizer);
+
+    /** Ends the iteration. */
+    void update();
+
+    /** The current scale. */
+    double getScale();
+
+    /** Unscales ahead of the step. */
+    default void unscale(Optimizer optimizer) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** Ends the iteration with this scale. */
+    default void update(double newScale) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** What the scaler would save. Offered together with {@link #load}. */
+    default GradScaler.State state() {
+      throw new UnsupportedOperationException();
+    }
+
+    /** Takes over a saved state. */
+    default void load(GradScaler.State state) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** The six getters and setters are offered together. */
+    default double getGrowthFactor() {
+      throw new UnsupportedOperationException();
+    }
+
+    /** See {@link #getGrowthFactor}. */
+    default void setGrowthFactor(double growthFactor) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** See {@link #getGrowthFactor}. */
+    default double getBackoffFactor() {
+      throw new UnsupportedOperationException();
+    }
+
+    /** See {@link #getGrowthFactor}. */
+    default void setBackoffFactor(double backoffFactor) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** See {@link #getGrowthFactor}. */
+    default int getGrowthInterval() {
+      throw new UnsupportedOperationException();
+    }
+
+    /** See {@link #getGrowthFactor}. */
+    default void setGrowthInterval(int growthInterval) {
+      throw new UnsupportedOperationException();
+    }
+  }
+}

@@ -1,0 +1,101 @@
+package ampparity.bridge;
+
+import ampparity.amp.Autocast;
+import ampparity.amp.GradScaler;
+import org.bytedeco.pytorch.Optimizer;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch.DeviceType;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/** Our own port, plugged in like anyone's. */
+public final class BundledPort implements AmpPort {
+  @Override
+  public AutoCloseable autocast(
+      DeviceType device, ScalarType dtype, boolean enabled, Boolean cacheEnabled) {
+    return Autocast.open(device, dtype, enabled, cacheEnabled);
+  }
+
+  @Override
+  public Scaler newScaler(Settings settings) {
+    return new Forwarding(
+        GradScaler.builder()
+            .initScale(settings.initScale())
+            .growthFactor(settings.growthFactor())
+            .backoffFactor(settings.backoffFactor())
+            .growthInterval(settings.growthInterval())
+            .enabled(settings.enabled())
+            .build());
+  }
+
+  private record Forwarding(GradScaler scaler) implements Scaler {
+    @Override
+    public Tensor scale(Tensor loss) {
+      return scaler.scale(loss);
+    }
+
+    @Override
+    public void step(Optimizer optimizer) {
+      scaler.step(optimizer);
+    }
+
+    @Override
+    public void update() {
+      scaler.update();
+    }
+
+    @Override
+    public void update(double newScale) {
+      scaler.update(newScale);
+    }
+
+    @Override
+    public double getScale() {
+      return scaler.getScale();
+    }
+
+    @Override
+    public void unscale(Optimizer optimizer) {
+      scaler.unscale(optimizer);
+    }
+
+    @Override
+    public GradScaler.State state() {
+      return scaler.state();
+    }
+
+    @Override
+    public void load(GradScaler.State state) {
+      scaler.load(state);
+    }
+
+    @Override
+    public double getGrowthFactor() {
+      return scaler.getGrowthFactor();
+    }
+
+    @Override
+    public void setGrowthFactor(double growthFactor) {
+      scaler.setGrowthFactor(growthFactor);
+    }
+
+    @Override
+    public double getBackoffFactor() {
+      return scaler.getBackoffFactor();
+    }
+
+    @Override
+    public void setBackoffFactor(double backoffFactor) {
+      scaler.setBackoffFactor(backoffFactor);
+    }
+
+    @Override
+    public int getGrowthInterval() {
+      return scaler.getGrowthInterval();
+    }
+
+    @Override
+    public void setGrowthInterval(int growthInterval) {
+      scaler.setGrowthInterval(growthInterval);
+    }
+  }
+}

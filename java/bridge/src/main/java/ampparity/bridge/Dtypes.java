@@ -1,0 +1,31 @@
+package ampparity.bridge;
+
+import java.util.Map;
+import java.util.stream.Collectors;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/** The protocol's names for dtypes. */
+final class Dtypes {
+  private static final Map<String, ScalarType> BY_NAME =
+      Map.of(
+          "float16", ScalarType.Half,
+          "bfloat16", ScalarType.BFloat16,
+          "float32", ScalarType.Float,
+          "float64", ScalarType.Double,
+          "int64", ScalarType.Long,
+          "int8", ScalarType.Char,
+          "float8_e4m3fn", ScalarType.Float8_e4m3fn);
+  private static final Map<Byte, String> BY_VALUE =
+      BY_NAME.keySet().stream().collect(Collectors.toMap(name -> named(name).value, name -> name));
+
+  private Dtypes() {}
+
+  static ScalarType named(String name) {
+    return BY_NAME.get(name);
+  }
+
+  static String nameOf(ScalarType dtype) {
+    String name = BY_VALUE.get(dtype.value);
+    return name == null ? dtype.toString() : name;
+  }
+}

@@ -1,0 +1,174 @@
+package ampparity.bridge;
+
+import com.google.gson.JsonObject;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import org.bytedeco.pytorch.Optimizer;
+import org.bytedeco.pytorch.OptimizerParamGroup;
+import org.bytedeco.pytorch.SGD;
+import org.bytedeco.pytorch.SGDOptions;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/** The parameters and optimizers that a port is tried on. Every call needs an open scope. */
+final class Tensors implements AutoCloseable {
+  static final String FIRST_PARAMETER = "p";
+
+  private final Map<String, Tensor> parameters = new LinkedHashMap<>();
+  private final Map<String, Optimizer> optimizers = new HashMap<>();
+  private final Map<String, List<List<String>>> groups = new HashMap<>();
+
+  Tensors() {
+    keep(FIRST_PARAMETER, torch.ones(1), true);
+    addToGroup("a", 0, List.of(FIRST_PARAMETER));
+  }
+
+  static Tensor of(double[] values, ScalarType dtype) {
+    Tensor wide = torch.ones(values.length).to(ScalarType.Double);
+    if (values.length > 0) {
+      wide.data_ptr_double().put(values);
+    }
+    return wide.to(dtype);
+  }
+
+  Tensor parameter(String name) {
+    return parameters.get(name);
+  }
+
+  Optimizer optimizer(Request request) {
+    return optimizers.get(request.text("optimizer"));
+  }
+
+  void addParameters(Request request) {
+    List<String> names = request.texts("names");
+    for (String name : names) {
+      if (!parameters.containsKey(name)) {
+        Tensor ones = torch.ones(1).squeeze().expand(request.integers("shape")).clone();
+        keep(name, ones.to(request.dtype()), !request.flag("frozen"));
+      }
+    }
+    addToGroup(request.text("optimizer"), request.integer("group"), names);
+  }
+
+  void replaceParameter(String name) {
+    try (Tensor old = parameters.get(name)) {
+      keep(name, torch.ones_like(old), old.requires_grad());
+    }
+    optimizers.keySet().forEach(this::fillGroups);
+  }
+
+  void replaceOptimizer(String name) {
+    optimizers.remove(name).close(); // first, so that the new one may well get its address
+    fillGroups(name);
+  }
+
+  void setGradient(Request request) {
+    Tensor parameter = parameters.get(request.text("parameter"));
+    parameter.mutable_grad().put(laidOut(request, parameter));
+  }
+
+  void clearGradient(String name) {
+    parameters.get(name).mutable_grad().reset();
+  }
+
+  void zeroGrad() {
+    parameters.keySet().forEach(this::clearGradient);
+  }
+
+  /** A loss whose gradients are the given ones. No operator in it is subject to autocast. */
+  Tensor lossWith(Map<String, double[]> gradients) {
+    Tensor loss = null;
+    for (Map.Entry<String, double[]> entry : gradients.entrySet()) {
+      Tensor parameter = parameters.get(entry.getKey());
+      boolean isDouble = parameter.scalar_type().intern() == ScalarType.Double;
+      Tensor gradient = of(entry.getValue(), isDouble ? ScalarType.Double : ScalarType.Float);
+      Tensor term = parameter.mul(gradient.view_as(parameter)).sum();
+      loss = loss == null ? term : loss.add(term);
+    }
+    return loss == null ? torch.zeros(1).squeeze().set_requires_grad(true) : loss;
+  }
+
+  Tensor modelLoss(Request request) {
+    Tensor hidden = of(new double[] {request.number("input")}, ScalarType.Float);
+    for (String name : request.texts("layers")) {
+      hidden = torch.matmul(hidden, parameters.get(name)).unsqueeze(0);
+    }
+    return torch.mse_loss(hidden, torch.full_like(hidden, new Scalar(0.5)));
+  }
+
+  void describe(JsonObject observation) {
+    JsonObject values = new JsonObject();
+    JsonObject gradients = new JsonObject();
+    parameters.forEach(
+        (name, parameter) -> {
+          values.add(name, Json.valuesOf(parameter));
+          Tensor gradient = parameter.grad();
+          if (gradient.defined()) {
+            gradients.add(name, Json.valuesOf(gradient));
+          }
+        });
+    observation.add("parameters", values);
+    observation.add("gradients", gradients);
+  }
+
+  @Override
+  public void close() {
+    optimizers.values().forEach(Optimizer::close);
+    parameters.values().forEach(Tensor::close);
+  }
+
+  private void keep(String name, Tensor parameter, boolean requiresGrad) {
+    parameter.set_requires_grad(requiresGrad);
+    parameters.put(name, parameter.retainReference());
+  }
+
+  private void addToGroup(String optimizer, int group, List<String> names) {
+    List<List<String>> held = groups.computeIfAbsent(optimizer, unused -> new ArrayList<>());
+    if (group < held.size()) {
+      held.get(group).addAll(names);
+    } else {
+      held.add(new ArrayList<>(names));
+    }
+    fillGroups(optimizer);
+  }
+
+  /** Makes the optimizer hold what {@link #groups} says, changing it in place if it exists. */
+  private void fillGroups(String name) {
+    Optimizer optimizer =
+        optimizers.computeIfAbsent(
+            name, unused -> new SGD(new TensorVector(), new SGDOptions(1)).retainReference());
+    List<List<String>> held = groups.get(name);
+    for (int i = 0; i < held.size(); i++) {
+      if (i == optimizer.param_groups().size()) {
+        optimizer.add_param_group(new OptimizerParamGroup(new TensorVector()));
+      }
+      Tensor[] members = held.get(i).stream().map(parameters::get).toArray(Tensor[]::new);
+      optimizer.param_groups().get(i).params().put(members);
+    }
+  }
+
+  private static Tensor laidOut(Request request, Tensor parameter) {
+    Tensor values = of(request.numbers("values"), parameter.scalar_type());
+    return switch (request.text("layout")) {
+      case "sparse" -> {
+        double[] indices = request.numbers("indices");
+        yield torch.sparse_coo_tensor(
+            of(indices, ScalarType.Long).unsqueeze(0), values, parameter.sizes());
+      }
+      case "transposed" -> values.view_as(parameter).t().contiguous().t();
+      case "strided" -> {
+        // A port that reads the gaps sees an overflow.
+        Tensor dense = values.view_as(parameter);
+        Tensor gaps = torch.full_like(dense, new Scalar(Double.POSITIVE_INFINITY));
+        yield torch.stack(new TensorVector(dense, gaps), -1).select(-1, 0);
+      }
+      default -> values.view_as(parameter);
+    };
+  }
+}

@@ -1,0 +1,1 @@
+"""The test bed. Its interface is the `amp-parity` command and the protocol; the rest is private."""

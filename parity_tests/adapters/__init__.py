@@ -1,0 +1,1 @@
+"""What runs inside a child process. Adapters own the tensors; they hold no AMP logic."""

@@ -1,0 +1,47 @@
+"""python -m parity_tests.adapters.leak_probe JVM_OPTION ...: counts pointers around Java steps."""
+
+import json
+from contextlib import nullcontext
+from typing import Any
+
+import jpype
+
+from parity_tests.adapters.channel import Channel, run_child
+from parity_tests.adapters.jvm import java_class
+
+
+def train(steps: int, *, scoped: bool) -> dict[str, Any]:
+    """A float16 loop as a user writes it, with a scale that grows until it overflows."""
+    java = jpype.JPackage("org").bytedeco
+    pytorch, amp = java.pytorch, jpype.JPackage("ampparity").amp
+    torch = jpype.JClass("org.bytedeco.pytorch.global.torch")
+    model = pytorch.LinearImpl(8, 2)
+    inputs, targets = torch.randn(4, 8), torch.randn(4, 2)
+    optimizer = pytorch.SGD(model.parameters(), pytorch.SGDOptions(0.01))
+    scaler = amp.GradScaler.builder().growthInterval(3).build()
+    changes, skips = [], 0
+    for _ in range(steps):
+        # No collection before a reading: it would tidy away the very leak that is looked for.
+        before = java.javacpp.Pointer.totalCount()
+        with java.javacpp.PointerScope() if scoped else nullcontext():
+            optimizer.zero_grad()
+            with amp.Autocast.enable(torch.DeviceType.CPU, torch.ScalarType.Half):
+                loss = torch.mse_loss(model.forward(inputs), targets)
+            scaler.scale(loss).backward()
+            skips += not scaler.step(optimizer)
+            scaler.update()
+        changes.append(java.javacpp.Pointer.totalCount() - before)
+    return {"changes": changes, "skips": skips}
+
+
+def main(channel: Channel, *options: str) -> None:
+    # The set-up lives in a scope too, so that no collection can lower the count during a step.
+    with java_class("org.bytedeco.javacpp.PointerScope", options) as scope:
+        with scope():
+            scoped = train(2000, scoped=True)
+        result = {"id": 0, "scoped": scoped, "unscoped": train(200, scoped=False)}
+        channel.send(json.dumps(result).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    run_child(main)

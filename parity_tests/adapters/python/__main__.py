@@ -1,0 +1,28 @@
+"""python -m parity_tests.adapters.python MODULE"""
+
+import gc
+import importlib
+import sys
+import warnings
+from pathlib import Path
+
+from parity_tests.adapters.channel import Channel, run_child
+
+
+def main(channel: Channel, module_name: str) -> None:
+    warnings.simplefilter("ignore")  # the searches provoke thousands, which would bury an error
+    from parity_tests.adapters.python.driver import Driver
+
+    # Last, so that a user's file cannot stand in for a module that the adapter needs.
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        sys.exit(f"{error}. Modules are looked for in the current folder and on PYTHONPATH.")
+    driver = Driver(module, module_name)
+    gc.freeze()  # or every collection walks all of torch
+    channel.serve(driver.answer)
+
+
+if __name__ == "__main__":
+    run_child(main)

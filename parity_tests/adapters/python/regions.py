@@ -1,0 +1,118 @@
+"""Calls on a port's `autocast`. The state is read from libtorch, so a port cannot misreport it."""
+
+from contextlib import AbstractContextManager, suppress
+from typing import Any, cast
+
+import torch
+from msgspec.structs import astuple
+
+from parity_tests.adapters.python.tensors import name_of
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Flags
+
+
+class Regions:
+    """One thread's open regions."""
+
+    def __init__(self, autocast: Any) -> None:
+        self._autocast = autocast
+        self._open: list[AbstractContextManager[object]] = []
+        self._prepared: dict[tuple[object, ...], AbstractContextManager[object]] = {}
+
+    def apply(self, op: ops.Op) -> None:
+        match op:
+            case ops.Prepare():
+                self._prepared[astuple(op)] = self._build(op)
+            case ops.Enter():
+                region = self._prepared.pop(astuple(op), None) or self._build(op)
+                region.__enter__()
+                self._open.append(region)
+            case ops.Exit(exception=False):
+                self._open.pop().__exit__(None, None, None)
+            case ops.Exit():
+                self._exit_by_exception()
+            case ops.SetFlags():
+                _set_flags(op)
+            case ops.ClearCache():
+                torch.clear_autocast_cache()
+
+    def reset(self) -> None:
+        while self._open:
+            with suppress(Exception):  # the port's faults must not outlive their program
+                self.apply(ops.Exit())
+        self._prepared.clear()
+        _set_flags(ops.SetFlags("cpu", "bfloat16", enabled=False, cache_enabled=True))
+        _set_flags(ops.SetFlags("cuda", "float16", enabled=False, cache_enabled=True))
+        while torch.autocast_increment_nesting() < 1:
+            pass
+        while torch.autocast_decrement_nesting() > 0:
+            pass
+        torch.clear_autocast_cache()
+
+    def _build(self, op: ops.Enter | ops.Prepare) -> AbstractContextManager[object]:
+        arguments: dict[str, Any] = {"device_type": op.device, "enabled": op.enabled}
+        if op.dtype is not None:
+            arguments["dtype"] = getattr(torch, op.dtype)
+        if op.cache_enabled is not None:
+            arguments["cache_enabled"] = op.cache_enabled
+        region: AbstractContextManager[object] = self._autocast(**arguments)
+        return region
+
+    def _exit_by_exception(self) -> None:
+        thrown = LookupError("thrown inside the region")
+        try:
+            swallowed = self._open.pop().__exit__(type(thrown), thrown, None)
+        except LookupError as error:
+            if error is not thrown:
+                raise
+        else:
+            if swallowed:
+                raise RuntimeError("The region swallowed an exception.")
+
+
+def _set_flags(op: ops.SetFlags) -> None:
+    torch.set_autocast_enabled(op.device, op.enabled)
+    torch.set_autocast_dtype(op.device, getattr(torch, op.dtype))
+    torch.set_autocast_cache_enabled(op.cache_enabled)
+
+
+def read_flags() -> Flags:
+    torch.autocast_increment_nesting()  # the depth has no getter
+    return Flags(
+        torch.is_autocast_enabled("cpu"),
+        cast(ops.Dtype, name_of(torch.get_autocast_dtype("cpu"))),
+        torch.is_autocast_enabled("cuda"),
+        cast(ops.Dtype, name_of(torch.get_autocast_dtype("cuda"))),
+        torch.is_autocast_cache_enabled(),
+        torch.autocast_decrement_nesting(),
+    )
+
+
+def probe(operator: ops.Operator, weight: torch.Tensor) -> torch.Tensor:
+    one = torch.ones(1)
+    match operator:
+        case "matmul":
+            return torch.matmul(one, weight)
+        case "no_grad":
+            with torch.no_grad():
+                return torch.matmul(one, weight)
+        case "inference":
+            with torch.inference_mode():
+                return torch.matmul(one, weight)
+        case "frozen":
+            return torch.matmul(one, weight.detach())
+        case "non_leaf":
+            return torch.matmul(one, weight.clone())
+        case "half_input":
+            return torch.matmul(one.half(), weight)
+        case "double":
+            return torch.matmul(one.double(), weight.double())
+        case "in_place":
+            matrix = one.unsqueeze(0)
+            return matrix.clone().addmm_(matrix, matrix)
+        case "softmax":
+            return torch.matmul(one, one).softmax(0)
+        case "prod":
+            return torch.matmul(one, one).prod()
+        case "cat_half":
+            return torch.cat([one.half(), one.half()])

@@ -1,0 +1,118 @@
+"""The parameters and optimizers that a port is tried on."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Output
+
+# At this rate a step is one subtraction, which every processor and library rounds alike.
+LEARNING_RATE = 1.0
+
+
+def tensor_of(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64).to(dtype)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def values_of(tensor: torch.Tensor) -> list[float]:
+    stored = tensor._values() if tensor.is_sparse else tensor
+    return (stored if stored.dim() == 1 else stored.flatten()).tolist()
+
+
+def output_of(tensor: torch.Tensor) -> Output:
+    return Output(name_of(tensor.dtype), values_of(tensor), tensor.requires_grad)
+
+
+class Tensors:
+    def __init__(self) -> None:
+        self.parameters: dict[str, torch.Tensor] = {}
+        self.optimizers: dict[str, torch.optim.SGD] = {}
+        # torch's scaler knows an optimizer by id, and would mistake a new one for a freed one.
+        self._retired: list[torch.optim.SGD] = []
+        self._add(ops.AddParameters([ops.PARAMETER]))
+
+    def apply(self, op: ops.Op) -> None:
+        match op:
+            case ops.AddParameters():
+                self._add(op)
+            case ops.ReplaceParameter():
+                self._replace(op.parameter)
+            case ops.ReplaceOptimizer():
+                old = self.optimizers[op.optimizer]
+                self._retired.append(old)
+                groups = [{"params": list(group["params"])} for group in old.param_groups]
+                self.optimizers[op.optimizer] = torch.optim.SGD(groups, lr=LEARNING_RATE)
+            case ops.SetGradient():
+                parameter = self.parameters[op.parameter]
+                parameter.grad = _laid_out(op, parameter)
+            case ops.ClearGradient():
+                self.parameters[op.parameter].grad = None
+            case ops.ZeroGrad():
+                for parameter in self.parameters.values():
+                    parameter.grad = None
+            case ops.Bump():
+                self.parameters[ops.PARAMETER].detach().add_(1)
+
+    def loss_with(self, gradients: Mapping[str, list[float]]) -> torch.Tensor:
+        """A loss whose gradients are the given ones. No operator in it is subject to autocast."""
+        terms = []
+        for name, values in gradients.items():
+            parameter = self.parameters[name]
+            wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
+            terms.append((parameter * tensor_of(values, wide).view(parameter.shape)).sum())
+        return sum(terms[1:], terms[0]) if terms else torch.zeros((), requires_grad=True)
+
+    def model_loss(self, op: ops.Forward) -> torch.Tensor:
+        """Layers of width one: a longer dot product would depend on the BLAS in use."""
+        hidden = tensor_of([op.input], torch.float32)
+        for name in op.layers:
+            hidden = torch.matmul(hidden, self.parameters[name]).unsqueeze(0)
+        return torch.nn.functional.mse_loss(hidden, torch.full_like(hidden, 0.5))
+
+    def read_parameters(self) -> dict[str, list[float]]:
+        return {name: values_of(parameter) for name, parameter in self.parameters.items()}
+
+    def read_gradients(self) -> dict[str, list[float]]:
+        found = ((name, parameter.grad) for name, parameter in self.parameters.items())
+        return {name: values_of(gradient) for name, gradient in found if gradient is not None}
+
+    def _add(self, op: ops.AddParameters) -> None:
+        for name in op.names:
+            if name not in self.parameters:
+                ones = torch.ones(op.shape, dtype=getattr(torch, op.dtype))
+                self.parameters[name] = torch.nn.Parameter(ones, requires_grad=not op.frozen)
+        added = [self.parameters[name] for name in op.names]
+        optimizer = self.optimizers.get(op.optimizer)
+        if optimizer is None:
+            self.optimizers[op.optimizer] = torch.optim.SGD([{"params": added}], lr=LEARNING_RATE)
+        elif op.group < len(optimizer.param_groups):
+            optimizer.param_groups[op.group]["params"] += added
+        else:
+            optimizer.add_param_group({"params": added})
+
+    def _replace(self, name: str) -> None:
+        old = self.parameters[name]
+        new = self.parameters[name] = torch.nn.Parameter(torch.ones_like(old), old.requires_grad)
+        for optimizer in self.optimizers.values():
+            for group in optimizer.param_groups:
+                group["params"][:] = [new if held is old else held for held in group["params"]]
+
+
+def _laid_out(op: ops.SetGradient, parameter: torch.Tensor) -> torch.Tensor:
+    values = tensor_of(op.values, parameter.dtype)
+    if op.layout == "sparse":
+        indices = torch.tensor([op.indices], dtype=torch.int64)
+        return torch.sparse_coo_tensor(indices, values, parameter.shape)
+    dense = values.view(parameter.shape)
+    if op.layout == "transposed":
+        return dense.t().contiguous().t()
+    if op.layout == "strided":
+        # A port that reads the gaps sees an overflow.
+        return torch.stack([dense, torch.full_like(dense, math.inf)], -1).select(-1, 0)
+    return dense

@@ -1,0 +1,3 @@
+from parity_tests.cli import main
+
+main()

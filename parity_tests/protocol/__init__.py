@@ -1,0 +1,3 @@
+"""What the runner and a subject say to each other. docs/protocol.md is the manual."""
+
+VERSION = 1

@@ -1,0 +1,56 @@
+"""What a subject answers."""
+
+import msgspec
+
+from parity_tests.protocol.ops import Dtype
+
+
+class Greeting(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The answer to `hello`."""
+
+    protocol: int
+    name: str
+    offers: list[str]
+    versions: dict[str, str] = {}
+
+
+class SavedState(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What the scaler would save. A disabled one saves nothing."""
+
+    scale: float | None = None
+    growth_factor: float | None = None
+    backoff_factor: float | None = None
+    growth_interval: int | None = None
+    growth_tracker: int | None = None
+
+
+class Flags(msgspec.Struct, frozen=True):
+    """The current thread's autocast state."""
+
+    cpu_enabled: bool
+    cpu_dtype: Dtype
+    cuda_enabled: bool
+    cuda_dtype: Dtype
+    cache_enabled: bool
+    depth: int
+
+
+class Output(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A tensor that a call returned."""
+
+    dtype: str
+    values: list[float]
+    requires_grad: bool = False
+
+
+class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The answer to every other request: how things stand after it, rejected or not."""
+
+    rejected: bool
+    parameters: dict[str, list[float]] = {}
+    gradients: dict[str, list[float]] = {}
+    scale: float | None = None
+    state: SavedState | None = None
+    autocast: Flags | None = None
+    output: Output | None = None
+    message: str = ""  # shown, never compared

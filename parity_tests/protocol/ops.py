@@ -1,0 +1,252 @@
+"""The calls that a subject is asked to make, as data."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+Dtype = Literal["float16", "bfloat16", "float32", "float64", "int64", "int8", "float8_e4m3fn"]
+ParameterDtype = Literal["float16", "bfloat16", "float32", "float64"]
+Layout = Literal["dense", "strided", "transposed", "sparse"]
+Device = Literal["cpu", "cuda"]
+Operator = Literal[
+    "matmul", "no_grad", "inference", "frozen", "non_leaf", "half_input", "double", "in_place",
+    "softmax", "prod", "cat_half",
+]  # fmt: skip
+
+# After a reset there is one float32 parameter, [1.0], in one optimizer.
+PARAMETER = "p"
+OPTIMIZER = "a"
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=.)([A-Z])", r"_\1", name).lower()
+
+
+class Call(msgspec.Struct, frozen=True, tag_field="op", tag=_snake_case):
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class Hello(Call, frozen=True):
+    """Asks who the subject is. Sent once, first."""
+
+    protocol: int
+
+
+class Reset(Call, frozen=True):
+    """Forgets everything. Sent before each program."""
+
+
+# The scaler
+
+
+class NewScaler(Call, frozen=True):
+    """Replaces the scaler. If it is rejected, the old one stays."""
+
+    init_scale: float = 65536.0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    enabled: bool = True
+
+
+class Backward(Call, frozen=True):
+    """A scaled backward pass of a loss that has these true gradients."""
+
+    gradients: dict[str, list[float]]
+
+
+class ZeroGrad(Call, frozen=True):
+    """Takes away every gradient."""
+
+
+class Step(Call, frozen=True):
+    """The scaler's step."""
+
+    optimizer: str = OPTIMIZER
+
+
+class Update(Call, frozen=True):
+    """The scaler's update."""
+
+
+class Unscale(Call, frozen=True):
+    """The scaler's unscale."""
+
+    optimizer: str = OPTIMIZER
+
+
+class UpdateTo(Call, frozen=True):
+    """The scaler's update, with a new scale."""
+
+    scale: float
+
+
+class Scale(Call, frozen=True):
+    """Scales a tensor, which is the output. It has one dimension, or none if it is `scalar`."""
+
+    values: list[float]
+    dtype: Dtype = "float32"
+    scalar: bool = False
+
+
+class SetGrowthFactor(Call, frozen=True):
+    value: float
+
+
+class SetBackoffFactor(Call, frozen=True):
+    value: float
+
+
+class SetGrowthInterval(Call, frozen=True):
+    value: int
+
+
+class GetSettings(Call, frozen=True):
+    """Outputs what the three getters return: growth factor, backoff factor, growth interval."""
+
+
+class Load(Call, frozen=True):
+    """Loads this state, with one unknown key beside it if the port's types allow that."""
+
+    scale: float = 65536.0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    growth_tracker: int = 0
+    extra_key: bool = False
+
+
+class Save(Call, frozen=True):
+    """Keeps the scaler's state for `restore`."""
+
+
+class Restore(Call, frozen=True):
+    """Loads what `save` kept."""
+
+
+# Parameters and optimizers
+
+
+class AddParameters(Call, frozen=True):
+    """Appends parameters to a group. What does not exist yet is made: parameters as all ones."""
+
+    names: list[str]
+    optimizer: str = OPTIMIZER
+    group: int = 0
+    dtype: ParameterDtype = "float32"
+    shape: tuple[int, ...] = (1,)
+    frozen: bool = False
+
+
+class SetGradient(Call, frozen=True):
+    """Replaces a gradient with these values, unscaled. `indices` places a sparse one's values."""
+
+    values: list[float]
+    parameter: str = PARAMETER
+    layout: Layout = "dense"
+    indices: tuple[int, ...] = ()
+
+
+class ClearGradient(Call, frozen=True):
+    """Takes away one gradient."""
+
+    parameter: str = PARAMETER
+
+
+class ReplaceParameter(Call, frozen=True):
+    """Puts a new tensor of ones, with no gradient, wherever the parameter was."""
+
+    parameter: str = PARAMETER
+
+
+class ReplaceOptimizer(Call, frozen=True):
+    """Drops the optimizer, and makes another over the same groups."""
+
+    optimizer: str = OPTIMIZER
+
+
+class CollectGarbage(Call, frozen=True):
+    """Runs the garbage collector, if the language has one."""
+
+
+# Autocast
+
+
+class Enter(Call, frozen=True):
+    """Enters a region. A null dtype or cache flag is inherited."""
+
+    device: Device = "cpu"
+    dtype: Dtype | None = None
+    enabled: bool = True
+    cache_enabled: bool | None = None
+
+
+class Prepare(Call, frozen=True):
+    """Builds a region for the next `enter` with the same arguments, if the port can do that."""
+
+    device: Device
+    dtype: Dtype
+    enabled: bool
+    cache_enabled: bool
+
+
+class Exit(Call, frozen=True):
+    """Leaves this thread's innermost region. Swallowing the exception counts as a rejection."""
+
+    exception: bool = False
+
+
+class SetFlags(Call, frozen=True):
+    """Calls libtorch's raw setters, behind the port's back."""
+
+    device: Device
+    dtype: Literal["float16", "bfloat16"]
+    enabled: bool
+    cache_enabled: bool
+
+
+class Probe(Call, frozen=True):
+    """Outputs the result of one operator on the first parameter."""
+
+    operator: Operator = "matmul"
+
+
+class Bump(Call, frozen=True):
+    """Adds 1 to the first parameter in place, which a cached cast does not notice."""
+
+
+class ClearCache(Call, frozen=True):
+    """Clears libtorch's weight cache, behind the port's back."""
+
+
+class SwitchThread(Call, frozen=True):
+    """Moves to the other of two threads, which makes the following calls."""
+
+
+# Both together
+
+
+class Forward(Call, frozen=True):
+    """Runs a model whose layers are these parameters. Outputs its loss, and keeps it."""
+
+    input: float
+    layers: tuple[str, ...] = (PARAMETER,)
+
+
+class BackwardLoss(Call, frozen=True):
+    """A scaled backward pass of the loss that `forward` kept."""
+
+
+Op = (
+    NewScaler | Backward | ZeroGrad | Step | Update | Unscale | UpdateTo | Scale
+    | SetGrowthFactor | SetBackoffFactor | SetGrowthInterval | GetSettings | Load | Save | Restore
+    | AddParameters | SetGradient | ClearGradient | ReplaceParameter | ReplaceOptimizer
+    | CollectGarbage
+    | Enter | Prepare | Exit | SetFlags | Probe | Bump | ClearCache | SwitchThread
+    | Forward | BackwardLoss
+)  # fmt: skip
+Request = Hello | Reset | Op
+Program = list[Op]

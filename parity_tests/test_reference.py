@@ -1,0 +1,167 @@
+"""Properties of the specification alone, with no torch in sight."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from python_ref.state.autocast import Autocast
+from python_ref.state.scaler import Found, Scaler, Stage, float32
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+
+scalers = st.builds(
+    Scaler,
+    scale=st.floats(2.0**-149, 2.0**127, width=32) | st.sampled_from([1.0, 2.0**127]),
+    growth_factor=st.floats(1, 100, exclude_min=True),
+    backoff_factor=st.floats(0, 1, exclude_max=True),
+    growth_interval=st.integers(1, 5),
+).map(Scaler.start)
+findings = st.sampled_from([Found.FINITE, Found.OVERFLOW])
+histories = st.lists(findings, max_size=12)
+regions = st.tuples(
+    st.sampled_from(["cpu", "cuda"]),
+    st.sampled_from([None, "float16", "bfloat16", "float32"]),
+    st.booleans(),
+    st.sampled_from([None, True, False]),
+)
+nests = st.lists(regions, min_size=1, max_size=8)
+
+
+def stepped(scaler, *found):
+    for optimizer, finding in enumerate(found):
+        scaler = scaler.unscaled(optimizer, finding).stepped(optimizer)
+    return scaler
+
+
+def after(scaler, history):
+    for finding in history:
+        scaler = stepped(scaler, finding).update()
+    return scaler
+
+
+def entered(nest):
+    state, outsides = Autocast(), []
+    for arguments in nest:
+        state, outside = state.enter(state.region(*arguments))
+        outsides.append(outside)
+    return state, outsides
+
+
+@seeded
+@given(scalers, histories)
+def test_the_scale_stays_a_finite_float32(scaler, history):
+    scale = after(scaler, history).scale
+    assert math.isfinite(scale)
+    assert float32(scale) == scale
+
+
+@seeded
+@given(scalers, histories)
+def test_the_tracker_counts_clean_updates_since_the_last_overflow_or_growth(scaler, history):
+    clean = [*reversed(history), Found.OVERFLOW].index(Found.OVERFLOW)
+    assert after(scaler, history).tracker == clean % scaler.growth_interval
+
+
+@seeded
+@given(scalers, histories)
+def test_an_overflow_never_raises_the_scale_and_a_clean_update_never_lowers_it(scaler, history):
+    scaler = after(scaler, history)
+    assert after(scaler, [Found.OVERFLOW]).scale <= scaler.scale
+    assert after(scaler, [Found.FINITE]).scale >= scaler.scale
+
+
+@seeded
+@given(st.integers(1, 6))
+def test_growth_comes_at_the_interval_and_no_sooner(interval):
+    scaler = Scaler(4.0, growth_interval=interval).start()
+    assert after(scaler, [Found.FINITE] * (interval - 1)).scale == 4
+    assert after(scaler, [Found.FINITE] * interval).scale == 8
+
+
+@seeded
+@given(st.integers(-149, 127))
+def test_enough_overflows_take_any_scale_to_zero(exponent):
+    last = after(Scaler(2.0**exponent).start(), [Found.OVERFLOW] * (exponent + 149))
+    assert last.scale > 0
+    assert after(last, [Found.OVERFLOW]).scale == 0
+
+
+@seeded
+@given(scalers, st.lists(findings, min_size=1, max_size=4))
+def test_each_optimizer_skips_by_itself_and_the_worst_decides_the_update(scaler, found):
+    together = stepped(scaler, *found)
+    assert [together.takes_step(i) for i in range(len(found))] == [f is Found.FINITE for f in found]
+    worst = Found.OVERFLOW if Found.OVERFLOW in found else Found.FINITE
+    assert together.update() == after(scaler, [worst])
+
+
+@seeded
+@given(scalers, findings)
+def test_an_optimizer_steps_once_between_updates(scaler, finding):
+    with pytest.raises(RuntimeError, match="Call update"):
+        stepped(scaler, finding).stepped(0)
+    assert after(scaler, [finding]).progress(0).stage is Stage.READY
+
+
+@seeded
+@given(scalers, histories, findings)
+def test_a_manual_update_keeps_the_tracker_and_forgets_the_iteration(scaler, history, finding):
+    scaler = after(scaler, history)
+    assert stepped(scaler, finding).update_to(8.0) == replace(scaler, scale=8.0)
+
+
+@seeded
+@given(scalers, histories, histories)
+def test_a_resumed_scaler_is_the_one_that_never_stopped(scaler, first, second):
+    resumed = Scaler().load(after(scaler, first).save()).start()
+    assert after(resumed, second) == after(scaler, first + second)
+
+
+@seeded
+@given(scalers)
+def test_a_disabled_scaler_never_changes(scaler):
+    disabled = replace(scaler, enabled=False).validated()
+    assert disabled.update() == disabled.update_to(2.0) == disabled.load(scaler.save()) == disabled
+    assert (disabled.scale, disabled.save()) == (1, {})
+
+
+@seeded
+@given(nests)
+def test_each_exit_restores_what_its_entry_found_and_only_the_last_clears_the_cache(nest):
+    state, outsides = entered(nest)
+    for depth in reversed(range(len(nest))):
+        state, clears_cache = state.leave(outsides[depth])
+        assert state == entered(nest[:depth])[0]
+        assert clears_cache == (depth == 0)
+
+
+@seeded
+@given(nests)
+def test_every_region_counts_in_the_depth(nest):
+    assert entered(nest)[0].depth == len(nest)
+
+
+@seeded
+@given(nests)
+def test_what_is_not_given_is_inherited(nest):
+    outer, inner = entered(nest)[0], entered([*nest, ("cpu", None, True, None)])[0]
+    assert inner.modes["cpu"].dtype == outer.modes["cpu"].dtype
+    assert inner.cache_enabled == outer.cache_enabled
+
+
+@seeded
+@given(nests, regions)
+def test_a_region_leaves_the_other_device_alone(nest, region):
+    other = "cuda" if region[0] == "cpu" else "cpu"
+    assert entered([*nest, region])[0].modes[other] == entered(nest)[0].modes[other]
+
+
+@seeded
+@given(nests)
+def test_autocast_is_on_only_in_a_low_precision(nest):
+    mode = entered(nest)[0].modes["cpu"]
+    assume(mode.enabled)
+    assert mode.dtype in ("float16", "bfloat16")

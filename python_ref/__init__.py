@@ -1,0 +1,22 @@
+"""A reference for torch's automatic mixed precision.
+
+`python_ref.state` is the specification. `GradScaler` and `autocast` apply it to real tensors,
+and are imported on first use so that the specification runs without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from python_ref._autocast import autocast
+    from python_ref._grad_scaler import GradScaler
+
+__all__ = ["GradScaler", "autocast"]
+
+_HOMES = {"GradScaler": "python_ref._grad_scaler", "autocast": "python_ref._autocast"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

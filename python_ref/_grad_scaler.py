@@ -1,0 +1,155 @@
+"""`GradScaler`: the specification applied to real gradients, with ordinary tensor operations."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from python_ref.state.scaler import Found, Scaler, Stage
+
+
+class GradScaler:
+    """Stands in for `torch.amp.GradScaler`."""
+
+    def __init__(
+        self,
+        device: str = "cuda",
+        init_scale: float = 65536.0,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        enabled: bool = True,
+    ) -> None:
+        if not isinstance(device, str | torch.device):
+            raise TypeError(f"The first argument is the device, such as 'cpu', not {device!r}.")
+        self._device = torch.device(device).type
+        if enabled and self._device == "cuda" and not torch.cuda.is_available():
+            warnings.warn("Disabling GradScaler: CUDA is not available.", stacklevel=2)
+            enabled = False
+        self._state = Scaler(
+            init_scale, growth_factor, backoff_factor, growth_interval, enabled
+        ).validated()
+        # The state knows optimizers by id, which stays theirs only while they are alive.
+        self._in_use: list[Optimizer] = []
+        self._set_by_hand: set[str] = set()
+
+    def scale(self, outputs: Any) -> Any:
+        """Multiplies a tensor, or the tensors in nested lists and tuples, by the scale."""
+        if not self._state.enabled:
+            return outputs
+        if isinstance(outputs, torch.Tensor):
+            self._state = self._state.start()
+            # A tensor and not a number, so that a 0-dim float16 loss is promoted to float32.
+            scale = torch.full((), self._state.scale, dtype=torch.float32, device=outputs.device)
+            return outputs * scale
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise ValueError(f"Only tensors can be scaled, not {type(outputs).__name__}.")
+        scaled = [self.scale(output) for output in outputs]
+        return tuple(scaled) if isinstance(outputs, tuple) else scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Unscales the optimizer's gradients in place, ahead of `step`: for clipping."""
+        if not self._state.enabled:
+            return
+        self._state.require_unscalable(id(optimizer))
+        gradients = _gradients(optimizer)
+        if any(gradient.dtype == torch.float16 for gradient in gradients):
+            raise ValueError("float16 gradients cannot be unscaled. Keep parameters in float32.")
+        if any(gradient.is_complex() for gradient in gradients):
+            raise NotImplementedError("Complex gradients cannot be unscaled. Use real parameters.")
+        found = _check_and_multiply(gradients, self._state.inverse_scale())
+        self._state = self._state.unscaled(id(optimizer), found)
+        self._in_use.append(optimizer)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        """Returns `optimizer.step(...)`, or None without calling it if a gradient overflowed."""
+        if not self._state.enabled:
+            return optimizer.step(*args, **kwargs)
+        if "closure" in kwargs:
+            raise RuntimeError("A closure cannot be scaled. Call backward() before step().")
+        self._state.require_steppable(id(optimizer))
+        if self._state.progress(id(optimizer)).stage is Stage.READY:
+            self.unscale_(optimizer)
+        result = optimizer.step(*args, **kwargs) if self._state.takes_step(id(optimizer)) else None
+        self._state = self._state.stepped(id(optimizer))
+        return result
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Ends the iteration: moves the scale by the rules, or to `new_scale`."""
+        if not self._state.enabled:
+            return
+        if new_scale is None:
+            self._state = self._state.update()
+        else:
+            self._state = self._state.update_to(self._as_number(new_scale))
+        self._in_use.clear()
+
+    def get_scale(self) -> float:
+        return self._state.scale
+
+    def get_growth_factor(self) -> float:
+        return self._settings("growth_factor").growth_factor
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._set(growth_factor=new_factor)
+
+    def get_backoff_factor(self) -> float:
+        return self._settings("backoff_factor").backoff_factor
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._set(backoff_factor=new_factor)
+
+    def get_growth_interval(self) -> int:
+        return self._settings("growth_interval").growth_interval
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._set(growth_interval=new_interval)
+
+    def is_enabled(self) -> bool:
+        return self._state.enabled
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.save()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._state = self._state.load(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._in_use:
+            raise AssertionError("A scaler cannot be copied mid-iteration. Call update() first.")
+        return self.__dict__
+
+    def _settings(self, name: str) -> Scaler:
+        if not self._state.enabled and name not in self._set_by_hand:
+            raise AttributeError(f"A disabled scaler has no {name}. Ask is_enabled() first.")
+        return self._state
+
+    def _set(self, **settings: Any) -> None:
+        self._state = replace(self._state, **settings)
+        self._set_by_hand.update(settings)
+
+    def _as_number(self, scale: float | torch.Tensor) -> float:
+        if isinstance(scale, torch.Tensor) and (
+            scale.numel() != 1 or scale.requires_grad or scale.device.type != self._device
+        ):
+            raise AssertionError(f"new_scale must be one value on {self._device}, with no grad.")
+        return float(scale)
+
+
+def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
+    """Views of the stored values: a sparse gradient's duplicates are not summed."""
+    found = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return [(g._values() if g.is_sparse else g).detach() for g in found if g is not None]
+
+
+def _check_and_multiply(gradients: list[torch.Tensor], factor: float) -> Found:
+    """One at a time, so a gradient that is listed twice is checked again once multiplied."""
+    found = Found.FINITE if gradients else Found.NOTHING
+    for gradient in gradients:
+        if not gradient.isfinite().all():
+            found = Found.OVERFLOW
+        gradient.mul_(factor)
+    return found

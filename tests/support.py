@@ -1,0 +1,60 @@
+"""What the tests of the test bed share."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+AMP_PARITY = [sys.executable, "-m", "parity_tests.cli"]
+
+
+def run(command, cwd, timeout=600, **environment):
+    return subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def amp_parity(*arguments, cwd, **environment):
+    return run([*AMP_PARITY, *arguments], cwd, **environment)
+
+
+def copy_of_the_sources(folder):
+    """A checkout to plant faults in. `python -m` finds it first, and its children by PYTHONPATH."""
+    for name in ("python_ref", "parity_tests", "java"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("target"))
+    for name in ("pom.xml", "pyproject.toml"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert text.count(old) == 1, f"{old!r} stands {text.count(old)} times in {path.name}"
+    path.write_text(text.replace(old, new))
+
+
+def processes_marked(mark):
+    """Those with this text in their environment, which children inherit."""
+    found = []
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if mark.encode() in (process / "environ").read_bytes():
+                found.append(int(process.name))
+        except OSError:
+            continue
+    return found
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

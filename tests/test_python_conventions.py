@@ -1,0 +1,229 @@
+"""What belongs to Python's calling conventions, which ports are not asked about.
+
+Each test of `amp` runs on torch too, so torch is the oracle here as well.
+"""
+
+import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import python_ref
+
+ONE = torch.tensor(1.0)
+
+
+@pytest.fixture(params=[torch.amp, python_ref], ids=["torch", "reference"])
+def amp(request):
+    return request.param
+
+
+class Optimizer:
+    def __init__(self, gradient=8.0, failures=0):
+        self.parameter = torch.ones(1, requires_grad=True)
+        self.parameter.grad = torch.tensor([gradient])
+        self.param_groups = [{"params": [self.parameter]}]
+        self.failures = failures
+
+    def step(self, *args, **kwargs):
+        self.failures -= 1
+        if self.failures >= 0:
+            raise KeyError("failed")
+        return args, kwargs
+
+
+def started(amp):
+    scaler = amp.GradScaler("cpu", 4.0)
+    scaler.scale(ONE)
+    return scaler
+
+
+def flags():
+    return torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+
+def test_the_default_device_is_cuda_and_without_one_the_scaler_is_disabled(amp, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="CUDA is not available"):
+        scaler = amp.GradScaler()
+    assert (scaler.is_enabled(), scaler.get_scale(), scaler.state_dict()) == (False, 1.0, {})
+
+
+def test_an_empty_list_does_not_start_the_scaler(amp):
+    scaler = amp.GradScaler("cpu")
+    assert scaler.scale([]) == []
+    with pytest.raises(AssertionError):
+        scaler.update(2.0)
+
+
+def test_containers_keep_their_type(amp):
+    four = torch.tensor(4.0)
+    assert started(amp).scale([ONE, (ONE, [ONE])]) == [four, (four, [four])]
+
+
+@pytest.mark.parametrize("value", [1.0, [1.0], None])
+def test_only_tensors_are_scaled(amp, value):
+    with pytest.raises(ValueError, match=r"[Tt]ensor"):
+        started(amp).scale(value)
+
+
+def test_step_forwards_arguments_and_the_result(amp):
+    assert started(amp).step(Optimizer(), 1, k=2) == ((1,), {"k": 2})
+    assert started(amp).step(Optimizer(float("inf"))) is None
+
+
+def test_a_step_that_raised_can_be_retried_without_unscaling_again(amp):
+    scaler, optimizer = started(amp), Optimizer(failures=1)
+    with pytest.raises(KeyError):
+        scaler.step(optimizer)
+    with pytest.raises(RuntimeError):
+        scaler.unscale_(optimizer)
+    assert scaler.step(optimizer) == ((), {})
+    assert optimizer.parameter.grad.item() == 2
+
+
+def test_a_closure_is_refused_before_anything_else(amp):
+    with pytest.raises(RuntimeError, match=r"[Cc]losure"):
+        amp.GradScaler("cpu").step(Optimizer(), closure=None)
+
+
+def test_a_disabled_scaler_passes_anything_through_and_has_no_settings(amp):
+    scaler = amp.GradScaler("cpu", enabled=False)
+    assert scaler.scale(5) == 5
+    assert scaler.scale(ONE) is ONE
+    assert scaler.step(Optimizer(), closure=1) == ((), {"closure": 1})
+    scaler.load_state_dict({})
+    for getter in (scaler.get_growth_factor, scaler.get_backoff_factor, scaler.get_growth_interval):
+        with pytest.raises(AttributeError):
+            getter()
+    scaler.set_growth_factor(3.0)
+    assert scaler.get_growth_factor() == 3
+
+
+def test_a_new_scale_may_be_a_tensor_which_is_copied(amp):
+    scaler, scale = started(amp), torch.tensor(8)
+    scaler.update(scale)
+    scale.zero_()
+    assert scaler.get_scale() == 8
+    for unfit in (torch.ones(2), torch.ones((), requires_grad=True)):
+        with pytest.raises(AssertionError):
+            scaler.update(unfit)
+
+
+def test_the_state_holds_plain_numbers(amp):
+    scaler = started(amp)
+    scaler.step(Optimizer())
+    scaler.update()
+    assert [type(value) for value in scaler.state_dict().values()] == [float] * 3 + [int] * 2
+
+
+def test_a_scaler_is_copied_between_iterations_only(amp):
+    scaler = started(amp)
+    assert copy.deepcopy(scaler).state_dict() == scaler.state_dict()
+    scaler.step(Optimizer())
+    with pytest.raises(AssertionError):
+        copy.deepcopy(scaler)
+
+
+def _half():
+    optimizer = Optimizer()
+    optimizer.parameter.data = optimizer.parameter.data.half()
+    optimizer.parameter.grad = torch.ones(1).half()
+    return optimizer
+
+
+def _bare():
+    optimizer = Optimizer()
+    optimizer.parameter.grad = None
+    return optimizer
+
+
+def _both(first, second):
+    def calls(amp):
+        scaler, optimizer = started(amp), Optimizer()
+        getattr(scaler, first)(optimizer)
+        getattr(scaler, second)(optimizer)
+
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("misuse", "error"),
+    [
+        (lambda amp: amp.GradScaler("cpu", growth_factor=1.0), AssertionError),
+        (lambda amp: amp.GradScaler("cpu", backoff_factor=1.0), AssertionError),
+        (lambda amp: amp.GradScaler("cpu").step(Optimizer()), AssertionError),
+        (lambda amp: amp.GradScaler("cpu").unscale_(Optimizer()), AssertionError),
+        (lambda amp: amp.GradScaler("cpu").load_state_dict({}), RuntimeError),
+        (lambda amp: started(amp).load_state_dict({"scale": 2.0}), KeyError),
+        (lambda amp: started(amp).update(), AssertionError),
+        (lambda amp: started(amp).update(1e39), RuntimeError),
+        (lambda amp: started(amp).step(_half()), ValueError),
+        (lambda amp: started(amp).step(_bare()), AssertionError),
+        (_both("unscale_", "unscale_"), RuntimeError),
+        (_both("step", "unscale_"), RuntimeError),
+        (_both("step", "step"), RuntimeError),
+        (lambda amp: amp.autocast("bogus"), RuntimeError),
+        (lambda amp: amp.autocast("meta"), RuntimeError),
+        (lambda amp: amp.autocast(torch.device("cpu")), ValueError),
+        (lambda amp: amp.autocast("cpu", enabled=1).__enter__(), TypeError),
+    ],
+)
+def test_misuse_raises_torchs_type(amp, misuse, error):
+    with pytest.raises(error) as raised:
+        misuse(amp)
+    assert raised.type is error
+
+
+def test_a_region_returns_itself_and_can_be_used_again(amp):
+    region = amp.autocast("cpu", torch.float16)
+    for _ in range(2):
+        with region as entered:
+            assert entered is region
+            assert flags() == (True, torch.float16)
+        assert flags() == (False, torch.bfloat16)
+
+
+def test_a_region_decorates(amp):
+    decorated = amp.autocast("cpu", torch.float16)(flags)
+    assert decorated() == (True, torch.float16)
+    assert decorated.__name__ == "flags"
+    assert flags() == (False, torch.bfloat16)
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_region_that_was_to_be_enabled_warns(amp):
+    amp.autocast("cpu", torch.float32, enabled=False)
+    with pytest.warns(UserWarning, match="Disabling autocast"):
+        amp.autocast("cpu", torch.float32)
+
+
+def test_the_reference_may_recurse_where_torch_leaks():
+    @python_ref.autocast("cpu")
+    def descend(depth):
+        return descend(depth - 1) if depth else flags()
+
+    assert descend(3) == (True, torch.bfloat16)
+    assert flags() == (False, torch.bfloat16)
+
+
+def test_the_reference_refuses_an_exit_without_an_entry():
+    with pytest.raises(RuntimeError, match="not open"):
+        python_ref.autocast("cpu").__exit__(None, None, None)
+
+
+def test_the_reference_does_not_lean_on_torchs_amp():
+    leaning = re.compile(r"(?<!`)torch\.(amp|autocast\b|cuda\.amp|_amp_)")
+    assert leaning.search("torch._amp_update_scale_(")
+    package = Path(python_ref.__file__).parent
+    sources = [*package.glob("*.py"), *package.glob("state/*.py")]
+    assert [source.name for source in sources if leaning.search(source.read_text())] == []
+
+
+def test_the_specification_and_the_runner_import_no_torch():
+    code = "import sys, python_ref.state.scaler, parity_tests.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
