@@ -1,4 +1,4 @@
-"""Whatever is missing or goes wrong: one clear error, a failing status, and nothing left running."""
+"""Whatever goes wrong: one clear error, a failing status, and nothing left running."""
 
 import os
 import shutil

@@ -167,7 +167,10 @@ class ScalerMachine(ProgramMachine):
 
     @rule(scaler=st.just(ops.NewScaler()) | _new_scalers, resumes=st.booleans())
     def replace_scaler(self, scaler: ops.NewScaler, resumes: bool) -> None:
-        self.emit(*[ops.Save()] * resumes, scaler, *[ops.Restore()] * resumes)
+        if resumes:
+            self.emit(ops.Save(), scaler, ops.Restore())
+        else:
+            self.emit(scaler)
 
     @rule(gradients=values.gradients, dtype=values.loss_dtypes, size=st.integers(0, 3))
     def scale(self, gradients: Gradients, dtype: ops.Dtype, size: int) -> None:
