@@ -159,7 +159,9 @@ class ScalerMachine(ProgramMachine):
 
     @rule(call=_setters | st.builds(ops.UpdateTo, values.scales), look=st.booleans())
     def adjust(self, call: ops.Op, look: bool) -> None:
-        self.emit(call, *[ops.GetSettings()] * look)
+        self.emit(call)
+        if look:
+            self.emit(ops.GetSettings())
 
     @rule(call=_loads | st.sampled_from([ops.Save(), ops.Restore()]))
     def save_or_load(self, call: ops.Op) -> None:
@@ -227,7 +229,9 @@ class AutocastMachine(ProgramMachine):
 
     @rule(operator=values.operators, bumps=st.booleans())
     def probe(self, operator: ops.Operator, bumps: bool) -> None:
-        self.emit(ops.Probe(operator), *[ops.Bump(), ops.Probe()] * bumps)
+        self.emit(ops.Probe(operator))
+        if bumps:
+            self.emit(ops.Bump(), ops.Probe())
 
     @rule(
         call=st.just(ops.ClearCache())
