@@ -85,7 +85,7 @@ CASES = [
     ),
     case(
         "skipped-gradients-are-all-unscaled",
-        (S.SKIPPED_GRADIENTS, S.SEVERAL_PARAMETERS),
+        S.SKIPPED_GRADIENTS,
         "Unscaling goes on past an overflow, to the last value of the last tensor.",
         scaler(4.0),
         parameter_q(shape=(2,)),

@@ -7,6 +7,8 @@ import traceback
 import typer
 
 from parity_tests.cli.check import check
+from parity_tests.cli.replay import replay
+from parity_tests.cli.vectors import vectors
 from parity_tests.harness import java_build
 from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.report import COULD_NOT_RUN, printable
@@ -19,7 +21,8 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-app.command()(check)
+for command in (check, replay, vectors):
+    app.command()(command)
 
 
 @app.command()

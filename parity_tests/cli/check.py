@@ -3,24 +3,72 @@
 import os
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
+from typing import Annotated
 
 import pytest
 import typer
+from typer import Option
 
 import parity_tests
+from parity_tests.cli import flags
 from parity_tests.harness.errors import CouldNotRun
+from parity_tests.harness.known_failures import read_known_failures
 from parity_tests.harness.plugin import ParityPlugin, options_as_text
-from parity_tests.harness.report import Report
+from parity_tests.harness.report import COULD_NOT_RUN, Report
+from parity_tests.harness.search import DEFAULT_EXAMPLES
 from parity_tests.harness.session import Options
+from parity_tests.harness.subject import ANSWER_SECONDS
 
 _TESTS = Path(parity_tests.__file__).parent
 
 
-def check() -> None:
-    """Compare a port with torch, on named cases and random programs."""
-    report = run_pytest(Options(), [])
+class Level(StrEnum):
+    CORE = "core"
+    MISUSE = "misuse"
+
+
+def check(
+    python: flags.Python = None,
+    java: flags.Java = None,
+    classpath: flags.Classpath = None,
+    command: flags.Command = None,
+    seed: Annotated[int, Option(help="The same seed gives the same result.")] = 0,
+    examples: Annotated[
+        int, Option(min=0, help="Random programs in each of the three searches.")
+    ] = DEFAULT_EXAMPLES,
+    level: Annotated[
+        Level, Option(case_sensitive=False, help="core leaves out the misuse rules.")
+    ] = Level.MISUSE,
+    known_failures: Annotated[
+        Path | None, Option(metavar="FILE", help="Lines of `case-name: reason`.")
+    ] = None,
+    keyword: Annotated[
+        str, Option("-k", metavar="EXPRESSION", help="Only these cases, as in pytest.")
+    ] = "",
+    timeout: flags.Timeout = ANSWER_SECONDS,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    json: flags.Json = None,
+) -> None:
+    """Compare a port with torch. With no port named: the bundled reference and Java port."""
+    options = replace(
+        flags.subject(python, java, classpath, command, timeout),
+        seed=seed,
+        examples=examples,
+        level="core" if level is Level.CORE else "misuse",
+        known_failures=read_known_failures(known_failures) if known_failures else {},
+        keyword=keyword,
+    )
+    flags.require_writable(junit, json)
+    more = [f"-k={keyword}"] if keyword else []
+    if junit:
+        more += [f"--junit-xml={junit.absolute()}", "-o", "junit_suite_name=amp-parity"]
+    report = run_pytest(options, more)
     print(report.text())
+    if json:
+        json.write_bytes(report.as_json())
     raise typer.Exit(report.exit_status)
 
 
@@ -48,7 +96,7 @@ def run_pytest(options: Options, more: list[str]) -> Report:
         status = pytest.main(arguments, [observer])
     parity = observer.parity
     if parity and parity.stopped_by:  # pytest has said why
-        raise typer.Exit(2)
+        raise typer.Exit(COULD_NOT_RUN)
     if parity is None or parity.report is None:
         raise CouldNotRun(f"No verdict: {_ENDINGS.get(status, 'pytest stopped early')}.")
     return parity.report

@@ -13,7 +13,7 @@ from parity_tests.harness.lockstep import Trial
 from parity_tests.harness.subject import Subject, describe_tail
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.answers import Observation
-from parity_tests.protocol.features import needs
+from parity_tests.protocol.features import needs_of
 
 REPLAY_FOLDER = ".amp-parity"
 _MOST_ROWS = 6
@@ -70,13 +70,17 @@ class Explainer:
         )
 
     def _last_observations(self, program: ops.Program) -> dict[Subject, Observation]:
-        able = [c for c in self.columns if all(needs(op) <= c.offers for op in program)]
+        able = [c for c in self.columns if needs_of(program) <= c.offers]
         runs = {column: column.run([program])[0] for column in able}
         return {column: run.observations[-1] for column, run in runs.items() if not run.trouble}
 
 
 def torch_version(oracle: Subject) -> str:
     return oracle.versions["torch"].partition("+")[0]
+
+
+def is_other_torch(oracle: Subject) -> bool:
+    return not torch_version(oracle).startswith("2.10.")
 
 
 def _reproduction(

@@ -8,13 +8,13 @@ from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, MISUSE, Situa
 from parity_tests.harness.bench import repaired
 from parity_tests.harness.comparison import VIEWS, Comparison
 from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.explain import Explainer, cause_of, torch_version
+from parity_tests.harness.explain import Explainer, cause_of, is_other_torch
 from parity_tests.harness.findings import Finding, Outcome, status_of
 from parity_tests.harness.lockstep import Lockstep, Trial
 from parity_tests.harness.shrink import shrink
 from parity_tests.harness.subject import Subject
 from parity_tests.protocol import ops
-from parity_tests.protocol.features import Feature, needs
+from parity_tests.protocol.features import Feature, needs_of
 
 _MOST_FINDINGS = 12  # in one part of a search, since each costs a shrink
 
@@ -33,11 +33,11 @@ class Judge:
         self.lockstep = lockstep
         self.subjects = subjects
         self.offers = frozenset.intersection(*(subject.offers for subject in subjects))
-        self.is_other_torch = not torch_version(lockstep.oracle).startswith("2.10.")
+
         self._explainer = Explainer(lockstep.oracle, [*witnesses, *subjects])
         self._known_failures = known_failures
         self._left_out = dict.fromkeys(MISUSE if core_only else (), "--level core")
-        if self.is_other_torch:
+        if is_other_torch(lockstep.oracle):
             self._left_out |= dict.fromkeys(CHANGED_AFTER_TORCH_2_10, "changed after torch 2.10")
 
     def check_cases(self, cases: Sequence[Case]) -> list[Outcome]:
@@ -73,7 +73,7 @@ class Judge:
         return Outcome(name, "search", status_of(listed), compared, listed)
 
     def replay(self, name: str, program: ops.Program) -> Outcome:
-        if lacking := _needs(program) - self.offers:
+        if lacking := needs_of(program) - self.offers:
             raise CouldNotRun(f"{name} needs what is not offered: {', '.join(sorted(lacking))}.")
         # With the views that fail left out, as when it was found; then with all, if that passes.
         for comparisons in (
@@ -94,8 +94,8 @@ class Judge:
     def _failing_views(self) -> dict[Subject, set[Situation]]:
         failing: dict[Subject, set[Situation]] = {subject: set() for subject in self.subjects}
         for view, field in VIEWS.items():
-            if not self._why_left_out(case := case_about(view)):
-                (trial,) = self.lockstep.compare([case.program], self._leaving_out(failing))
+            about_it = [c.program for c in CASES if view in c.about and not self._why_left_out(c)]
+            for trial in self.lockstep.compare(about_it, self._leaving_out(failing)):
                 for subject, difference in trial.differences.items():
                     if difference.field == field:
                         failing[subject].add(view)
@@ -109,7 +109,7 @@ class Judge:
         return {subject: Comparison(subject.offers, views[subject]) for subject in self.subjects}
 
     def _why_left_out(self, case: Case) -> str | None:
-        wanted = _needs(case.program)
+        wanted = needs_of(case.program)
         if Situation.SAVED_STATE in case.about:
             wanted.add(Feature.STATE)
         if lacking := wanted - self.offers:
@@ -172,7 +172,3 @@ class Judge:
                 else:
                     clear.append(trial.program[: hit.index(True)])
         return [program for program in (*clear, *programs) if program]
-
-
-def _needs(program: ops.Program) -> set[Feature]:
-    return set().union(*map(needs, program))

@@ -1,12 +1,64 @@
 """Replay files: one program each, as versioned JSON."""
 
+import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import msgspec
+
+from parity_tests.harness.bench import Bench
+from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.findings import Finding
+from parity_tests.harness.text_files import read_text
+from parity_tests.protocol import ops, wire
 
 FORMAT, VERSION = "amp-parity-replay", 1
+
+
+MOST_CALLS = 20_000
+
+_decode: wire.Decoder[ops.Op] = wire.Decoder(ops.Op)
+
+
+def read_replay(path: Path) -> ops.Program:
+    bench = Bench()
+    program = []
+    for number, call in enumerate(_calls_in(path), 1):
+        where = f"{path}, call {number}"
+        try:
+            op = _decode(json.dumps(call).encode())
+        except msgspec.DecodeError as error:
+            raise CouldNotRun(f"{where}: {error}. docs/protocol.md lists the ops.") from None
+        if unknown := set(call) - {"op", "id", *op.__struct_fields__}:
+            fields = ", ".join(op.__struct_fields__) or "none"
+            raise CouldNotRun(f"{where}: {op.kind} has no {min(unknown)}. Its fields: {fields}.")
+        if objection := bench.objection(op):
+            raise CouldNotRun(f"{where}: {op.kind} cannot come here, since {objection}.")
+        bench.take(op)
+        program.append(op)
+    return program
+
+
+def _calls_in(path: Path) -> list[Any]:
+    fix = "`amp-parity check` writes replay files into .amp-parity/."
+    try:
+        content = json.loads(read_text(path), parse_constant=str)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise CouldNotRun(f"{where}: not JSON ({error.msg}). {fix}") from None
+    except (RecursionError, ValueError):  # nested too deeply, or a number of absurd length
+        content = None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise CouldNotRun(f'{path} lacks "format": "{FORMAT}". {fix}')
+    if content.get("version") != VERSION:
+        version = str(content.get("version"))[:20]
+        raise CouldNotRun(f"{path} has version {version}, not {VERSION}. Upgrade amp-parity.")
+    calls = content.get("program")
+    if not isinstance(calls, list) or not 0 < len(calls) <= MOST_CALLS:
+        raise CouldNotRun(f'{path}: "program" must be a list of 1 to {MOST_CALLS:,} calls.')
+    return calls
 
 
 def write_replays(findings: Iterable[Finding]) -> None:

@@ -22,6 +22,7 @@ class Setting(msgspec.Struct, frozen=True):
     versions: dict[str, str]
     not_offered: list[str]
     limits: list[str]  # whatever else narrows the verdict
+    seed: int
 
 
 class Report:
@@ -80,6 +81,31 @@ class Report:
             limits.append(f"not offered: {', '.join(setting.not_offered)}")
         return f"{core} ({'; '.join(limits)})"
 
+    def as_json(self) -> bytes:
+        faults = [
+            msgspec.to_builtins(fault.shortest)
+            | {
+                "program": [msgspec.Raw(op) for op in fault.shortest.program],
+                "seen_in": fault.seen_in,
+            }
+            for fault in self.faults
+        ]
+        cases = [
+            {"name": o.name, "area": o.area, "status": o.status, "reason": o.reason}
+            for o in self.outcomes
+        ]
+        report = {
+            "format": "amp-parity-report",
+            "version": 1,
+            "verdict": self.verdict,
+            "exit_status": self.exit_status,
+            "compared": self.compared,
+            **msgspec.to_builtins(self.setting),
+            "faults": faults,
+            "cases": cases,
+        }
+        return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+
     def text(self) -> str:
         rows = [["", *STATUSES]] + [
             [area, *(str(counts[status] or "-") for status in STATUSES)]
@@ -107,7 +133,9 @@ def finding_text(finding: Finding) -> str:
         blocks.append(table(rows))
     if finding.notes:
         blocks.append("\n".join(finding.notes))
-    blocks.append(f"{finding.rule}\nAgain: {finding.again}".strip())
+    blocks.append(
+        "\n".join(filter(None, [finding.rule, finding.again and f"Again: {finding.again}"]))
+    )
     return printable("\n\n".join([finding.headline, *(indent(block, "    ") for block in blocks)]))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from parity_tests.harness import launches
-from parity_tests.harness.explain import torch_version
+from parity_tests.harness.explain import is_other_torch, torch_version
 from parity_tests.harness.judge import Judge
 from parity_tests.harness.lockstep import Lockstep
 from parity_tests.harness.report import Setting
@@ -30,6 +30,7 @@ class Options:
     level: Literal["core", "misuse"] = "misuse"
     known_failures: Mapping[str, str] = field(default_factory=dict)
     timeout: float = ANSWER_SECONDS
+    keyword: str = ""
 
 
 @contextmanager
@@ -69,16 +70,19 @@ def open_judge(options: Options) -> Iterator[Judge]:
 def setting_of(judge: Judge, options: Options) -> Setting:
     oracle = judge.lockstep.oracle
     limits = ["core rules only"] if options.level == "core" else []
-    if judge.is_other_torch:
+    if is_other_torch(oracle):
         limits.append("without the rules that changed after torch 2.10")
     if options.examples == 0:
         limits.append("no random search")
+    if options.keyword:
+        limits.append(f"only -k {options.keyword}")
     return Setting(
         [subject.name for subject in judge.subjects],
         torch_version(oracle),
         judge.subjects[-1].versions | oracle.versions,
         [feature.value for feature in Feature if feature not in judge.offers],
         limits,
+        options.seed,
     )
 
 

@@ -14,7 +14,7 @@ from parity_tests.harness.comparison import Comparison
 from parity_tests.harness.lockstep import Lockstep, Trial
 from parity_tests.harness.subject import Subject
 from parity_tests.protocol import ops, wire
-from parity_tests.protocol.features import needs
+from parity_tests.protocol.features import needs_of
 
 _BUDGET = 30_000  # ops: a count and not a time, so that the result is repeatable
 _BATCH = 6
@@ -62,7 +62,7 @@ class _Shrinker:
         for program in map(repaired, candidates):
             if (
                 0 < len(program) <= len(self._best.program)
-                and all(needs(op) <= self._subject.offers for op in program)
+                and needs_of(program) <= self._subject.offers
                 and wire.encode(program) not in self._tried
             ):
                 yield program

@@ -35,6 +35,10 @@ AUTOCAST_FEATURES = frozenset(
 SCALER_FEATURES = frozenset(Feature) - AUTOCAST_FEATURES - {Feature.MODEL}
 
 
+def needs_of(program: ops.Program) -> set[Feature]:
+    return set().union(*map(needs, program))
+
+
 def needs(op: ops.Op) -> set[Feature]:
     match op:
         case ops.NewScaler():
