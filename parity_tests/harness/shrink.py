@@ -16,7 +16,7 @@ from parity_tests.harness.subject import Subject
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.features import needs_of
 
-_BUDGET = 30_000  # ops: a count and not a time, so that the result is repeatable
+_BUDGET = 20_000  # ops: a count and not a time, so that the result is repeatable
 _BATCH = 6
 
 
@@ -42,6 +42,7 @@ class _Shrinker:
             while width > 0:
                 self._exhaust(partial(simplify.shortened, width=width))
                 width = width - 1 if width <= 5 else max(width // 2, 5)
+            self._exhaust(lambda program: simplify.with_a_plain_scale(program, self._best.expected))
             self._exhaust(simplify.unwrapped)
             self._exhaust(simplify.with_plainer_tensors)
             self._exhaust(simplify.with_plainer_ops)
@@ -50,8 +51,9 @@ class _Shrinker:
     def _exhaust(self, simpler: Callable[[ops.Program], Iterator[ops.Program]]) -> None:
         candidates = self._untried(simpler(self._best.program))
         while self._budget > 0 and (batch := list(islice(candidates, _BATCH))):
-            self._budget -= sum(map(len, batch))
-            for trial in self._lockstep.compare(batch, {self._subject: self._comparison}):
+            trials = self._lockstep.compare(batch, {self._subject: self._comparison})
+            self._budget -= sum(map(_cost, trials))
+            for trial in trials:
                 self._tried.add(wire.encode(trial.program))
                 if self._shows_the_same(trial):
                     self._best = self._up_to_difference(trial)
@@ -86,6 +88,12 @@ class _Shrinker:
 
 
 _INCIDENTAL = {Situation.MISSING_GRADIENT, Situation.STEP_WITHOUT_SCALING}
+
+
+def _cost(trial: Trial) -> int:
+    """In ops, of which one on large tensors counts as many."""
+    values = sum(len(held) + 10 for held in trial.expected[-1].parameters.values())
+    return len(trial.program) * (1 + values // 100)
 
 
 def _union(situations: list[set[Situation]]) -> set[Situation]:

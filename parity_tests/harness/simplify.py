@@ -28,6 +28,28 @@ def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Ite
         yield [start, *setup, *(op for op in program[:end] if _sets_gradients(op)), *rest]
 
 
+def with_a_plain_scale(
+    program: ops.Program, expected: Sequence[Observation]
+) -> Iterator[ops.Program]:
+    """With whatever an odd scale or a model did to the gradients written into them instead."""
+
+    def rewritten(op: ops.Op, seen: Observation) -> ops.Op:
+        if isinstance(op, ops.NewScaler):
+            return replace(op, init_scale=4.0)
+        if isinstance(op, ops.Backward | ops.BackwardLoss):
+            names = op.gradients if isinstance(op, ops.Backward) else seen.gradients
+            return ops.Backward(
+                {n: [value / 4 for value in seen.gradients.get(n, [])] for n in names}
+            )
+        return op
+
+    if any(
+        isinstance(op, ops.BackwardLoss) or getattr(op, "init_scale", 4.0) not in _PLAIN_SCALES
+        for op in program
+    ):
+        yield list(map(rewritten, program, expected))
+
+
 def shortened(program: ops.Program, width: int) -> Iterator[ops.Program]:
     """Without `width` ops in a row. The last op stays, as the one that shows the difference."""
     stride = 1 if width <= 4 else width // 2
