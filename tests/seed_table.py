@@ -1,15 +1,17 @@
-"""python -m tests.seed_table [TEXT]: prints the table of docs/detection.md, and fails if it is bad.
+"""python -m tests.seed_table [REGEX]: prints the table of docs/detection.md, or fails.
 
 For each planted fault, at default settings: is it caught on 5 seeds, how short is its program, does
 the search alone find it, and is the run green once its failing cases are listed as known?
 """
 
+import re
 import sys
 from functools import cache
 
 from parity_tests.cases import CASES
 from parity_tests.harness.findings import faults_in
 from parity_tests.harness.search import DEFAULT_EXAMPLES, parts
+from parity_tests.protocol import wire
 from parity_tests.protocol.features import Feature
 from tests.planted import faithful
 from tests.planted.switch import FAULTS
@@ -23,6 +25,20 @@ NEEDS_MORE = {"stops backing off after ten", "nests 16 deep at most"}
 @cache
 def batches_of(part):
     return list(part.batches(frozenset(Feature)))
+
+
+def remember_torchs_answers(oracle):
+    """Every fault is tried on the same programs."""
+    run, known = oracle.run, {}
+
+    def remembering(programs):
+        if sum(map(len, programs)) < 300:
+            return run(programs)
+        if (key := wire.encode(programs)) not in known:
+            known[key] = run(programs)
+        return known[key]
+
+    oracle.run = remembering
 
 
 def first_finding(judge, fault, seed, examples=DEFAULT_EXAMPLES):
@@ -64,8 +80,10 @@ def false_alarms(plant):
 
 def main(text=""):
     with planting() as plant:
-        good = [row(plant, fault) for name, fault in FAULTS.items() if text in name]
-        return all(good) and (text or not false_alarms(plant))
+        alarms = 0 if text else false_alarms(plant)
+        remember_torchs_answers(plant("").lockstep.oracle)
+        good = [row(plant, fault) for name, fault in FAULTS.items() if re.search(text, name)]
+    return all(good) and not alarms
 
 
 if __name__ == "__main__":

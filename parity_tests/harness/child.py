@@ -49,13 +49,13 @@ class Child:
         os.set_blocking(self._stdin, False)
         self._unsent = bytearray()
         self._unread = bytearray()
-        self._tail = b""
+        self._errors = self._chatter = b""
         self._ended = False
 
     @property
     def tail(self) -> str:
-        """The end of its stderr, and of whatever else it printed."""
-        return self._tail.decode(errors="replace").strip()
+        """The end of what it printed besides answers, then the end of its stderr."""
+        return (self._chatter + b"\n" + self._errors).decode(errors="replace").strip()
 
     def send(self, data: bytes) -> None:
         self._unsent += data
@@ -119,7 +119,7 @@ class Child:
                 if key.fd == self._stdout:
                     self._unread += data
                 else:
-                    self._remember(data)
+                    self._errors = (self._errors + data)[-_TAIL:]
             else:
                 pipes.unregister(key.fd)
         return received
@@ -131,7 +131,7 @@ class Child:
             self._unsent.clear()
 
     def _remember(self, data: bytes) -> None:
-        self._tail = (self._tail + data[-_TAIL:])[-_TAIL:]
+        self._chatter = (self._chatter + data)[-_TAIL // 5 :]
 
 
 def ending(status: int) -> str:

@@ -11,6 +11,7 @@ from parity_tests.cases.situation import ORDINARY, Situation
 from parity_tests.harness import simplify
 from parity_tests.harness.bench import repaired
 from parity_tests.harness.comparison import Comparison
+from parity_tests.harness.explain import cause_of
 from parity_tests.harness.lockstep import Lockstep, Trial
 from parity_tests.harness.subject import Subject
 from parity_tests.protocol import ops, wire
@@ -70,16 +71,13 @@ class _Shrinker:
                 yield program
 
     def _shows_the_same(self, trial: Trial) -> bool:
-        """A candidate may not reach a new situation, where it could have met another fault."""
+        """A candidate may not differ in a new situation, where it could have met another fault."""
         difference = trial.differences.get(self._subject)
         if difference is None or difference.field != self._best.differences[self._subject].field:
             return False
         reached = trial.situations[: difference.index + 1]
-        # Taking out a backward pass brings the incidental ones; a later round drops their cause.
-        return (
-            _union(reached) <= _union(self._best.situations) | ORDINARY | _INCIDENTAL
-            and reached[-1] <= self._best.situations[-1] | ORDINARY | _INCIDENTAL
-        )
+        allowed = self._best.situations[-1] | _HARMLESS
+        return reached[-1] <= allowed and cause_of(reached) <= cause_of(self._best.situations)
 
     def _up_to_difference(self, trial: Trial) -> Trial:
         difference = trial.differences[self._subject]
@@ -87,14 +85,11 @@ class _Shrinker:
         return Trial(trial.program[:end], trial.expected[:end], {self._subject: difference})
 
 
-_INCIDENTAL = {Situation.MISSING_GRADIENT, Situation.STEP_WITHOUT_SCALING}
+# Taking out a backward pass brings the last two.
+_HARMLESS = ORDINARY | {Situation.MISSING_GRADIENT, Situation.STEP_WITHOUT_SCALING}
 
 
 def _cost(trial: Trial) -> int:
     """In ops, of which one on large tensors counts as many."""
     values = sum(len(held) + 10 for held in trial.expected[-1].parameters.values())
     return len(trial.program) * (1 + values // 100)
-
-
-def _union(situations: list[set[Situation]]) -> set[Situation]:
-    return set().union(*situations)

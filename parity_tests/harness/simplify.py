@@ -24,6 +24,9 @@ def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Ite
         setup = [op for op in program[:end] if isinstance(op, ops.AddParameters)]
         start = ops.NewScaler(values[0], values[1], values[2], interval - tracker)
         rest = program[end + 1 :]
+        if isinstance(program[-1], ops.Update):
+            for gradient in (1.0, math.inf):
+                yield [start, ops.Backward({ops.PARAMETER: [gradient]}), ops.Step(), ops.Update()]
         yield [start, *setup, *rest]
         yield [start, *setup, *(op for op in program[:end] if _sets_gradients(op)), *rest]
 

@@ -1,15 +1,33 @@
 """The parameters and optimizers that a port is tried on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Output
 
-# At this rate a step is one subtraction, which every processor and library rounds alike.
-LEARNING_RATE = 1.0
+
+class PlainSgd(torch.optim.Optimizer):
+    """SGD at rate 1: one subtraction, which every processor and library rounds alike.
+
+    It is set up as if unpickled, since torch's own way imports its compiler, which takes seconds.
+    """
+
+    def __init__(self, groups: list[list[torch.Tensor]]) -> None:
+        param_groups = [{"params": list(group), "lr": 1.0} for group in groups]
+        self.__setstate__(
+            {"defaults": {"lr": 1.0}, "state": defaultdict(dict), "param_groups": param_groups}
+        )
+
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    parameter.data.add_(parameter.grad, alpha=-1)
 
 
 def tensor_of(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
@@ -32,9 +50,9 @@ def output_of(tensor: torch.Tensor) -> Output:
 class Tensors:
     def __init__(self) -> None:
         self.parameters: dict[str, torch.Tensor] = {}
-        self.optimizers: dict[str, torch.optim.SGD] = {}
+        self.optimizers: dict[str, PlainSgd] = {}
         # torch's scaler knows an optimizer by id, and would mistake a new one for a freed one.
-        self._retired: list[torch.optim.SGD] = []
+        self._retired: list[PlainSgd] = []
         self._add(ops.AddParameters([ops.PARAMETER]))
 
     def apply(self, op: ops.Op) -> None:
@@ -46,8 +64,9 @@ class Tensors:
             case ops.ReplaceOptimizer():
                 old = self.optimizers[op.optimizer]
                 self._retired.append(old)
-                groups = [{"params": list(group["params"])} for group in old.param_groups]
-                self.optimizers[op.optimizer] = torch.optim.SGD(groups, lr=LEARNING_RATE)
+                self.optimizers[op.optimizer] = PlainSgd(
+                    [group["params"] for group in old.param_groups]
+                )
             case ops.SetGradient():
                 parameter = self.parameters[op.parameter]
                 parameter.grad = _laid_out(op, parameter)
@@ -90,11 +109,11 @@ class Tensors:
         added = [self.parameters[name] for name in op.names]
         optimizer = self.optimizers.get(op.optimizer)
         if optimizer is None:
-            self.optimizers[op.optimizer] = torch.optim.SGD([{"params": added}], lr=LEARNING_RATE)
+            self.optimizers[op.optimizer] = PlainSgd([added])
         elif op.group < len(optimizer.param_groups):
             optimizer.param_groups[op.group]["params"] += added
         else:
-            optimizer.add_param_group({"params": added})
+            optimizer.param_groups.append({"params": added, "lr": 1.0})
 
     def _replace(self, name: str) -> None:
         old = self.parameters[name]

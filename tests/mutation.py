@@ -1,0 +1,182 @@
+"""python -m tests.mutation reference|java: mutates a port line by line, and lists the survivors.
+
+A mutant is tried on the named cases, then on the tests of the rules that only its language has,
+and then on 75 examples of each search. It runs on demand: each port takes several minutes.
+"""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from parity_tests.cases import CASES
+from parity_tests.harness import java_build, launches
+from parity_tests.harness.comparison import Comparison
+from parity_tests.harness.errors import CouldNotRun
+from parity_tests.harness.lockstep import Lockstep
+from parity_tests.harness.search import parts
+from parity_tests.harness.subject import Subject
+from parity_tests.protocol.features import Feature
+from tests.support import ROOT, copy_of_the_sources, run
+
+JAVA = Path("java/amp/src/main")
+SHARED = [
+    (" == ", " != "), (" != ", " == "), (" == ", " >= "), (" > ", " >= "), (" < ", " <= "),
+    (r" \* ", " / "), (r" \+ ", " - "), (" - ", " + "), (r"(?<![\w.])0(?![\w.])", "1"),
+    (r"(?<![\w.])1(\.0)?(?![\w.])", "2"),
+]  # fmt: skip
+IN_PYTHON = [
+    *SHARED, (" is not ", " is "), (" is (?!not)", " is not "), (r"(?<!is) not (?!in )", " "),
+    (" and ", " or "), (" or ", " and "), ("True", "False"), ("False", "True"),
+    (r"(?<![\w.])(?<!def )float32\(", "("), (r", \w+=(0|\{\})(?=\))", ""),
+    (r"(?<=  if ).*(?=:$)", "False"), (r"(?<=    )(?=\w)[\w.]+(\(.*\)| = .*[^(\[{,])$", "pass"),
+]  # fmt: skip
+IN_JAVA = [
+    *SHARED, ("!(?!=)", ""), (" && ", " || "), (r" \|\| ", " && "), (r"\btrue\b", "false"),
+    (r"\bfalse\b", "true"), (r"\(float\) ", ""), (r"(?<=  if \().*(?=\) \{$)", "false"),
+    (r"(?<=    )(?=\w)[\w.]+(\(.*\)| = .*);$", ";"),
+]  # fmt: skip
+NOT_CODE = re.compile(
+    r'""".*?"""|/\*.*?\*/|(#|//)[^\n]*|"(\\.|[^"\n])*"|^(import|from) [^\n]*', re.S | re.M
+)
+
+
+def mutants(text):
+    """(line number, the mutated line, the mutated text)"""
+    code = NOT_CODE.sub(lambda found: re.sub(r"[^\n]", "~", found[0]), text).split("\n")
+    lines = text.split("\n")
+    for number, line in enumerate(lines):
+        for pattern, replacement in IN_JAVA if "package ampparity" in text else IN_PYTHON:
+            for found in re.finditer(pattern, code[number].rstrip("~ ")):
+                mutated = line[: found.start()] + replacement + line[found.end() :]
+                yield (
+                    number + 1,
+                    mutated.strip(),
+                    "\n".join([*lines[:number], mutated, *lines[number + 1 :]]),
+                )
+
+
+class Reference:
+    def __init__(self, copy):
+        self.copy = copy
+        self.files = [*copy.glob("python_ref/_[a-z]*.py"), *copy.glob("python_ref/state/[a-z]*.py")]
+        self.subject = None
+        os.environ["MUTATED"] = str(copy)
+
+    def start(self, file):
+        if self.subject is None or self.subject.run([[]])[0].trouble:
+            self.subject = Subject(launches.python_port("tests.ports.mutated"))
+            self.subject.greet()
+        (self.copy / "reload").touch()
+        return self.subject
+
+    def stop(self, subject):
+        pass
+
+    def fails_its_own_tests(self):
+        tests = ["tests/test_python_conventions.py", "-k", "not torch-"]
+        command = [sys.executable, "-B", "-m", "pytest", "-x", *tests]
+        return run(command, self.copy, PYTHONPATH=self.copy).returncode != 0
+
+
+class Java:
+    def __init__(self, copy):
+        self.copy = copy
+        self.files = sorted(path for path in (copy / JAVA).rglob("*.*") if "-" not in path.name)
+        self.classpath = os.pathsep.join(java_build.classpath())
+
+    def start(self, file):
+        classes = self.copy / "classes"
+        shutil.rmtree(classes, ignore_errors=True)
+        shutil.copytree(self.copy / JAVA / "resources", classes)
+        javac = [
+            "javac",
+            "-J-XX:TieredStopAtLevel=1",
+            "-J-Xshare:auto",
+            "-cp",
+            self.classpath,
+            "-d",
+            classes,
+            file,
+        ]
+        if file.suffix == ".java" and run(javac, self.copy).returncode:
+            return None
+        launch = launches.java_port("ampparity.bridge.BundledPort", str(classes))
+        return Subject(replace(launch, is_ours=True, answer_seconds=5))
+
+    def stop(self, subject):
+        subject.close()
+
+    def fails_its_own_tests(self):
+        command = ["mvn", "-B", "-o", "test", "-pl", "java/amp", "-Dtest=!VectorsTest"]
+        shutil.rmtree(self.copy / "java/amp/target/classes", ignore_errors=True)
+        return run(command, self.copy).returncode != 0
+
+
+def differs(subject, expected):
+    comparison = Comparison(frozenset(Feature))
+    for start in range(0, len(expected), 20):
+        trials = expected[start : start + 20]
+        for trial, ran in zip(trials, subject.run([t.program for t in trials]), strict=False):
+            if (
+                ran.trouble
+                or comparison.first_difference(trial.program, trial.expected, ran.observations)[0]
+            ):
+                return True
+    return False
+
+
+def fate(port, file, cases, searches):
+    try:
+        subject = port.start(file)
+    except CouldNotRun:
+        return "cases"
+    if subject is None:
+        return "does not compile"
+    try:
+        if differs(subject, cases):
+            return "cases"
+        if port.fails_its_own_tests():
+            return "own tests"
+        return "search" if differs(subject, searches) else "SURVIVED"
+    finally:
+        port.stop(subject)
+
+
+def main(name, only=""):
+    with closing(Subject(launches.oracle())) as oracle, closing(Lockstep(oracle)) as lockstep:
+        cases = lockstep.expect(sorted((case.program for case in CASES), key=lambda p: len(str(p))))
+        batches = (batch for part in parts(75, 0) for batch in part.batches(frozenset(Feature)))
+        searches = [trial for batch in batches for trial in lockstep.expect(batch)]
+    with tempfile.TemporaryDirectory() as folder:
+        copy = copy_of_the_sources(Path(folder))
+        shutil.copytree(ROOT / "tests", copy / "tests")
+        port, fates = {"reference": Reference, "java": Java}[name](copy), Counter()
+        assert fate(port, port.files[0], cases, searches) == "SURVIVED", "the port itself fails"
+        for file in port.files:
+            original = file.read_text()
+            for number, line, text in mutants(original):
+                if not re.search(only, f"{file.name}:{number}:") or not compiles(file, text):
+                    continue
+                file.write_text(text)
+                fates[result := fate(port, file, cases, searches)] += 1
+                if result in ("search", "SURVIVED"):
+                    print(f"{result} {file.name}:{number}: {line}", flush=True)
+            file.write_text(original)
+    print(dict(fates))
+
+
+def compiles(file, text):
+    try:
+        return file.suffix != ".py" or compile(text, file.name, "exec")
+    except SyntaxError:
+        return False
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""Ports that tests plug in."""

@@ -1,0 +1,82 @@
+"""A subject that misbehaves is named with its op and last words, in bounded time, and is ended."""
+
+import sys
+import uuid
+from contextlib import closing
+
+import pytest
+
+from parity_tests.cases import CASES
+from parity_tests.harness import launches
+from parity_tests.harness.errors import CouldNotRun
+from parity_tests.harness.judge import Judge
+from parity_tests.harness.lockstep import Lockstep
+from parity_tests.harness.report import Report, Setting
+from parity_tests.harness.subject import Launch, Subject
+from tests.support import ROOT, eventually, processes_marked
+
+BARE = [sys.executable, str(ROOT / "tests/ports/bare.py")]
+
+
+@pytest.fixture(scope="module")
+def lockstep():
+    with closing(Subject(launches.oracle())) as oracle, closing(Lockstep(oracle)) as lockstep:
+        oracle.greet()
+        yield lockstep
+
+
+def report_on(lockstep, *moods):
+    with closing(Subject(Launch([*BARE, *moods], answer_seconds=2))) as subject:
+        subject.greet()
+        outcomes = Judge(lockstep, [subject]).check_cases(CASES)
+    return Report(Setting([subject.name], "2.10.0", {}, [], [], 0), outcomes)
+
+
+@pytest.mark.parametrize(
+    ("mood", "words"),
+    [
+        ("exits", "exited with status 3"),
+        ("hangs", "gave no answer within 2 s"),
+        ("floods", "wrote over 16 MiB without an answer"),
+        ("floods-stderr", "wrote over 16 MiB without an answer"),
+        ("babbles", "answered nonsense"),
+        ("miscounts", "answered with id 0"),
+    ],
+)
+def test_it_could_not_run(lockstep, monkeypatch, mood, words):
+    monkeypatch.setenv("MARK", mark := uuid.uuid4().hex)
+    report = report_on(lockstep, mood)
+    assert report.exit_status == 2
+    (fault,) = (fault.shortest for fault in report.faults if fault.shortest.cause != "given-up")
+    assert words in fault.headline
+    assert fault.headline.endswith("update()")
+    assert len("".join(fault.notes)) < 5000
+    assert any(outcome.status == "passed" for outcome in report.outcomes)
+    eventually(lambda: not processes_marked(mark), seconds=10)
+
+
+def test_a_crash_on_one_op_does_not_stop_the_rest(lockstep):
+    well, crashing = report_on(lockstep), report_on(lockstep, "crashes")
+    assert (well.exit_status, crashing.exit_status) == (0, 2)
+    changed = [o.name for o, was in zip(crashing.outcomes, well.outcomes, strict=True) if o != was]
+    assert changed == ["javacpp-presets-1248"]
+
+
+def test_answers_that_say_nothing_are_no_parity(lockstep):
+    assert not any(outcome.status == "passed" for outcome in report_on(lockstep, "mute").outcomes)
+
+
+@pytest.mark.parametrize(
+    ("launch", "words"),
+    [
+        (Launch([*BARE, "future"]), "speaks protocol 2"),
+        (Launch([*BARE, "empty"]), "nothing can be compared"),
+        (Launch(BARE, is_ours=True), "must offer all"),
+        (Launch(["sleep", "600"], hello_seconds=0.2), "no answer within 0.2 s"),
+        (Launch(["cat"]), "answered nonsense"),
+        (Launch(["sh", "-c", "echo oh no >&2; exit 7"]), r"(?s)status 7, when asked hello.*oh no"),
+    ],
+)
+def test_a_bad_greeting_is_refused(launch, words):
+    with closing(Subject(launch)) as subject, pytest.raises(CouldNotRun, match=words):
+        subject.greet()

@@ -1,0 +1,115 @@
+"""`amp-parity check` and `replay` as a user runs them."""
+
+import json
+import shlex
+import shutil
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from parity_tests.cases import CASES
+from tests.support import ROOT, amp_parity
+
+FEW = ("--examples", "10")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "my pört"
+    folder.mkdir()
+    shutil.copy(ROOT / "tests/ports/bare.py", folder / "bäre port.py")
+    # A user's own pytest set-up is none of our business.
+    (folder / "conftest.py").write_text("raise SystemExit('conftest.py was read')")
+    (folder / "pytest.ini").write_text("[pytest]\naddopts = --no-such-flag")
+    return folder
+
+
+def bare(*moods):
+    return "--command", shlex.join([sys.executable, "bäre port.py", *moods])
+
+
+def test_a_minimal_talkative_python_port_passes_with_no_jdk(folder):
+    result = amp_parity(
+        "check",
+        "--python",
+        "tests.ports.minimal",
+        *FEW,
+        cwd=folder,
+        PYTHONPATH=ROOT,
+        JAVA_HOME=folder,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    verdict = result.stdout.splitlines()[-1]
+    assert verdict.startswith("PARITY: tests.ports.minimal with torch")
+    assert "not offered: unscale, manual-update, setters, state, disabled, autocast" in verdict
+    assert result.stdout.count("not offered") == 1
+
+
+def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
+    files = ("--junit", "out/junit.xml", "--json", "out/report.json")
+    result = amp_parity("check", *bare("floors", "crashes"), *FEW, *files, cwd=folder)
+    assert result.returncode == 1
+    assert result.stdout.startswith(
+        "<b>bare</b> differs from torch 2.10.0 after call 4\n"
+        "\n"
+        "    1  GradScaler(init_scale=1.0)\n"
+        "    2  backward(gradients=[inf])\n"
+        "    3  step()\n"
+        "    4  update()\n"
+        "\n"
+        "            torch   reference   <b>bare</b>\n"
+        "    scale   0.5     0.5         1.0 (0x3f800000)\n"
+        "\n"
+        "    The scale has no lower bound.\n"
+        "    Again: amp-parity replay .amp-parity/scale-has-no-floor.json --command "
+    )
+    assert "(Segmentation fault), on call 2: collect_garbage()" in result.stdout
+    assert "about to fault <&>\\x1b[2J" in result.stdout
+
+    entries = list(ElementTree.parse(folder / "out/junit.xml").iter("testcase"))
+    assert len(entries) == len(CASES) + 3
+    report = json.loads((folder / "out/report.json").read_text())
+    failed = [
+        case["name"]
+        for case in report["cases"]
+        if case["status"] == "failed" and case["area"] != "search"
+    ]
+    assert len(failed) > 3
+    assert sum(entry.find("failure") is not None for entry in entries) > len(failed)
+
+    again = shlex.split(report["faults"][0]["again"])[1:]
+    replayed = amp_parity(*again, cwd=folder)
+    assert replayed.returncode == 1
+    assert replayed.stdout.startswith(result.stdout.partition("    Again")[0])
+    assert amp_parity(*again[:2], *bare(), cwd=folder).returncode == 0
+
+    (folder / "known.txt").write_text("".join(f"{name}: on purpose\n" for name in failed))
+    known = ("--known-failures", "known.txt", *FEW)
+    excused = amp_parity("check", *bare("floors"), *known, cwd=folder)
+    assert excused.returncode == 0, excused.stdout
+    assert f"apart from {len(failed)} known failures" in excused.stdout
+    mended = amp_parity("check", *bare(), *known, cwd=folder)
+    assert mended.returncode == 1
+    assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--command", "./missing"), "Cannot start ./missing"),
+        (("--python", "missing"), "No module named 'missing'"),
+        (("--python", "json"), "nothing can be compared"),
+        (("--python", "port.py"), "takes a module's name"),
+        (("--java", "Missing"), "There is no class Missing"),
+        (("--python", "a", "--command", "b"), "One port is checked at a time"),
+        (("--json", "conftest.py/report.json"), "Cannot write"),
+        ((*bare(), "-k", "regions-nest"), "COULD NOT RUN"),
+        ((*bare("crashes"), "-k", "javacpp"), "COULD NOT RUN"),
+    ],
+)
+def test_no_verdict_is_exit_2(folder, arguments, words):
+    result = amp_parity("check", *arguments, cwd=folder)
+    assert result.returncode == 2
+    assert words in result.stdout + result.stderr
+    assert "PARITY" not in result.stdout

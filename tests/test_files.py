@@ -1,0 +1,118 @@
+"""The files that users write and keep, and the ones of ours that must not go stale."""
+
+import json
+import math
+import re
+import sys
+
+import jsonschema
+import pytest
+
+from parity_tests.cases import CASES
+from parity_tests.harness.errors import CouldNotRun
+from parity_tests.harness.known_failures import read_known_failures
+from parity_tests.harness.replay import read_replay
+from parity_tests.harness.text_files import SIZE_LIMIT
+from parity_tests.protocol import answers, ops, schema, wire
+from parity_tests.protocol.features import Feature
+from tests.support import ROOT, amp_parity
+
+KNOWN = "version: 1\n# clamped\nscale-has-no-floor: on purpose\ntest_case[defaults] we start at 8\n"
+REPLAY = """{"format": "amp-parity-replay", "version": 1, "program": [
+{"op": "new_scaler", "init_scale": 1},
+{"op": "backward", "gradients": {"p": ["inf"]}}
+]}
+"""
+AS_SAVED = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "spaces": lambda text: ("\n " + text.replace("\n", " \t\n\n  ")).encode(),
+}
+PAGE = (ROOT / "docs/protocol.md").read_text()
+
+
+@pytest.mark.parametrize("saved", AS_SAVED.values(), ids=AS_SAVED)
+def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
+    (file := tmp_path / "file").write_bytes(saved(KNOWN.replace("scale-has", "Scale-Has")))
+    assert read_known_failures(file) == {
+        "scale-has-no-floor": "on purpose",
+        "defaults": "we start at 8",
+    }
+    file.write_bytes(saved(REPLAY))
+    assert read_replay(file) == [ops.NewScaler(1.0), ops.Backward({"p": [math.inf]})]
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "words"),
+    [
+        (
+            read_known_failures,
+            "\nscale-has-no-flor: x",
+            "line 2: .* Did you mean scale-has-no-floor",
+        ),
+        (read_known_failures, "defaults", "line 1: defaults has no reason"),
+        (read_known_failures, "test_search[search-scaler-1]: x", "a search cannot be listed"),
+        (read_known_failures, "version: 2", "Upgrade"),
+        (read_known_failures, "!!!", "line 1: cannot read"),
+        (read_known_failures, "#" * (SIZE_LIMIT + 1), "over the limit"),
+        (read_replay, "", "line 1, column 1: not JSON"),
+        (read_replay, REPLAY.replace("1},", "1}"), "line 3, column 1: not JSON"),
+        (read_replay, "[" * 100_000, "lacks"),
+        (read_replay, REPLAY.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (read_replay, REPLAY.replace("backward", "forwards"), "call 2: .*forwards"),
+        (read_replay, REPLAY.replace("init_scale", "scale"), "call 1: new_scaler has no scale"),
+        (read_replay, REPLAY.replace('"p"', '"z"'), "call 2: backward cannot come here"),
+    ],
+    ids=range(13),
+)
+def test_a_malformed_file_gets_its_name_position_and_cause(tmp_path, read, text, words):
+    (file := tmp_path / "mine.txt").write_text(text)
+    with pytest.raises(CouldNotRun, match=f"mine.txt.*{words}"):
+        read(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        (b"-0", -0.0),
+        (b'"-0.0"', -0.0),
+        (b"0", 0.0),
+        (b'"-inf"', -math.inf),
+        (b'"nan"', math.nan),
+        (b"5e-324", 5e-324),
+    ],
+)
+def test_the_wire_carries_every_float(text, value):
+    decode = wire.Decoder(answers.Observation)
+    answer = decode(b'{"rejected": false, "scale": %s}' % text)
+    assert repr(answer.scale) == repr(decode(wire.encode(answer)).scale) == repr(value)
+
+
+def test_the_committed_vectors_are_current(tmp_path):
+    assert amp_parity("vectors", "new/folder", cwd=tmp_path).returncode == 0
+    committed = ROOT / "java/amp/src/test/resources/vectors"
+    is_current = (tmp_path / "new/folder/scaler.json").read_bytes() == (
+        committed / "scaler.json"
+    ).read_bytes()
+    assert is_current, f"Run: amp-parity vectors {committed.relative_to(ROOT)}"
+
+
+def test_the_committed_schema_is_current_and_fits_the_conversation_and_the_cases():
+    committed = json.loads((ROOT / "docs/protocol.schema.json").read_text())
+    assert committed == json.loads(schema.schema()), f"Run: {sys.executable} -m {schema.__name__}"
+    validator = jsonschema.Draft202012Validator(committed)
+    one_of_each = {op.kind: op for case in CASES for op in case.program}
+    lines = re.findall(r"^[<>] (\{.*)", PAGE, re.M) + [
+        wire.line(1, op) for op in one_of_each.values()
+    ]
+    assert len(lines) > 40
+    for line in lines:
+        validator.validate(json.loads(line))
+    assert not validator.is_valid({"id": 1, "op": "update_to", "scale": "big"})
+
+
+def test_the_protocol_page_names_every_op_and_feature():
+    names = [*(kind.__struct_config__.tag for kind in ops.Request.__args__), *Feature]
+    assert [name for name in names if f"`{name}`" not in PAGE] == []
