@@ -127,16 +127,13 @@ class ScalerHistory:
     def _unscaling(self, optimizer: str, before: Observation, after: Observation) -> Iterator[S]:
         held = self._bench.held_by(optimizer)
         present = [name for name in held if name in before.gradients]
+        yield from numbers.of_holdings(self._bench, optimizer, before) if present else [S.NO_GRADIENTS]
+        if self._unscaled or self._seen - {optimizer}:
+            yield S.SEVERAL_OPTIMIZERS
         if any(self._bench.parameters[name].dtype == "float16" for name in present):
             yield S.FLOAT16_GRADIENT
             return
-        if not present:
-            yield S.NO_GRADIENTS
-        else:
-            yield from numbers.of_holdings(self._bench, optimizer, before)
-            yield from numbers.of_unscaling(held, before, after)
-        if self._unscaled:
-            yield S.SEVERAL_OPTIMIZERS
+        yield from numbers.of_unscaling(held, before, after)
         if not self._scaled_lately:
             yield S.STEP_WITHOUT_SCALING
         finite = all(math.isfinite(value) for name in present for value in before.gradients[name])
