@@ -57,6 +57,13 @@ def test_a_fault_that_shows_everywhere_fails_only_its_own_cases(plant):
     assert len(names) <= 3
 
 
+def test_that_fault_buries_no_other_and_a_case_that_it_cuts_short_is_no_pass(plant):
+    (outcome,) = plant("zeroes, and has one flag").check_cases([BY_NAME["skip-is-per-optimizer"]])
+    assert [row.field for row in outcome.findings[0].rows] == ["scale", "state.growth_tracker"]
+    cut_short = BY_NAME["second-step-after-a-skip"]
+    assert plant("zeroes skipped gradients").check_cases([cut_short])[0].status == "left out"
+
+
 def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):
     outcome = searched(plant("overflow keeps the tracker"))
     assert "overflow-restarts-the-count" in [finding.cause for finding in outcome.findings]

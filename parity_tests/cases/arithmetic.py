@@ -197,6 +197,15 @@ CASES = [
         Expect(gradient=[INF], p=[-INF]),
     ),
     case(
+        "gradient-beyond-float16-is-finite",
+        S.GRADIENT_BEYOND_FLOAT16,
+        "A float32 gradient that a float16 could not hold is no overflow.",
+        scaler(4.0),
+        backward(1e5),
+        Step(),
+        Expect(p=[-99999]),
+    ),
+    case(
         "huge-finite-gradient-is-finite",
         S.HUGE_GRADIENT,
         "Only inf and NaN are overflows: a finite gradient is not, however large it or any sum or norm is.",

@@ -32,6 +32,7 @@ class Situation(IntEnum):
     LOAD = auto()
     MANUAL_UPDATE = auto()
     DEFAULTS = auto()
+    GRADIENT_BEYOND_FLOAT16 = auto()
     SMALL_SCALE = auto()
     ODD_SCALE = auto()
     # What an optimizer holds

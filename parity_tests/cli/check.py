@@ -17,7 +17,7 @@ from parity_tests.cli import flags
 from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.known_failures import read_known_failures
 from parity_tests.harness.plugin import ParityPlugin, options_as_text
-from parity_tests.harness.report import COULD_NOT_RUN, Report
+from parity_tests.harness.report import COULD_NOT_RUN, Report, printable
 from parity_tests.harness.search import DEFAULT_EXAMPLES
 from parity_tests.harness.session import Options
 from parity_tests.harness.subject import ANSWER_SECONDS
@@ -79,6 +79,10 @@ class _Observer:
     def pytest_configure(self, config: pytest.Config) -> None:
         self.parity = config.pluginmanager.get_plugin(ParityPlugin.NAME)
 
+    def pytest_collection(self) -> None:
+        for line in self.parity.pytest_report_header() if self.parity else []:
+            print(printable(line))
+
 
 def run_pytest(options: Options, more: list[str]) -> Report:
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
@@ -87,7 +91,7 @@ def run_pytest(options: Options, more: list[str]) -> Report:
     arguments = [
         str(_TESTS / "test_cases.py"), str(_TESTS / "test_searches.py"),
         "-c", os.devnull, f"--rootdir={_TESTS}", f"--confcutdir={_TESTS}",
-        "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--no-summary",
+        "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--no-summary", "-q",
         "-o", "console_output_style=progress-even-when-capture-no",
         f"--parity-options={options_as_text(options)}", *more,
     ]  # fmt: skip

@@ -8,6 +8,7 @@ from operator import attrgetter
 import msgspec
 
 from parity_tests.cases.situation import Situation
+from parity_tests.harness.bench import Bench
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation, SavedState
 from parity_tests.protocol.features import Feature
@@ -16,14 +17,18 @@ from parity_tests.protocol.features import Feature
 # each is left out once its own case has failed on it, or it would bury every other fault.
 VIEWS = {Situation.SAVED_STATE: "state", Situation.SKIPPED_GRADIENTS: "gradients"}
 
-_READS_GRADIENTS = (ops.Step, ops.Unscale)
 _bits = msgspec.msgpack.Encoder(order="deterministic").encode
 
 
 @dataclass(frozen=True)
 class Difference:
     index: int  # of the op
-    field: str
+    fields: tuple[str, ...]
+
+    @property
+    def field(self) -> str:
+        """The one that says most."""
+        return self.fields[0]
 
 
 class Comparison:
@@ -45,23 +50,24 @@ class Comparison:
         self, program: ops.Program, expected: Sequence[Observation], actual: Sequence[Observation]
     ) -> tuple[Difference | None, int]:
         """The difference, and how many ops were compared."""
-        spared = False
+        spared: set[str] = set()  # parameters whose gradients differ since a skipped step
         for index, (want, got) in enumerate(zip(expected, actual, strict=False)):
-            reads_gradients = isinstance(program[index], _READS_GRADIENTS)
-            if spared and reads_gradients:
+            if spared and not spared.isdisjoint(_read_by(program, index)):
                 return None, index  # from here on it would differ for that reason alone
             if _bits(self._compared(want)) == _bits(self._compared(got)):
-                spared = False
+                spared = set()
                 continue
-            differing = self.differing(want, got)
-            spared = "gradients" in differing and (
-                spared or (self._spares_skipped_gradients and reads_gradients and _overflowed(want))
-            )
-            if differing := [field for field in differing if not spared or field != "gradients"]:
-                return Difference(index, differing[0]), index + 1
+            fields = self._differing(want, got)
+            if self._spares_skipped_gradients:
+                read = _read_by(program, index)
+                excused = spared | (read if _any_overflowed(want, read) else set())
+                spared = _with_other_gradients(want, got)
+                fields = [f for f in fields if f != "gradients" or not spared <= excused]
+            if fields:
+                return Difference(index, tuple(fields)), index + 1
         return None, len(actual)
 
-    def differing(self, want: Observation, got: Observation) -> list[str]:
+    def _differing(self, want: Observation, got: Observation) -> list[str]:
         # A port whose types have no empty state may leave a disabled scaler's out.
         excused = "state" if got.state is None and want.state == SavedState() else None
         return [
@@ -89,5 +95,21 @@ def _leaves(path: str, value: object) -> Iterator[tuple[str, str]]:
         yield path, str(value)  # a float's text is exact, and the same for every NaN
 
 
-def _overflowed(observation: Observation) -> bool:
-    return not all(math.isfinite(v) for values in observation.gradients.values() for v in values)
+def _read_by(program: ops.Program, index: int) -> set[str]:
+    """The parameters whose gradients that op reads."""
+    op = program[index]
+    if not isinstance(op, ops.Step | ops.Unscale):
+        return set()
+    bench = Bench()
+    for earlier in program[:index]:
+        bench.take(earlier)
+    return set(bench.held_by(op.optimizer))
+
+
+def _any_overflowed(observation: Observation, names: set[str]) -> bool:
+    return not all(math.isfinite(v) for name in names for v in observation.gradients.get(name, []))
+
+
+def _with_other_gradients(want: Observation, got: Observation) -> set[str]:
+    names = want.gradients.keys() | got.gradients.keys()
+    return {n for n in names if repr(want.gradients.get(n)) != repr(got.gradients.get(n))}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from parity_tests.cases import Case
 from parity_tests.cases.situation import Situation
 from parity_tests.harness import notation
-from parity_tests.harness.comparison import Comparison, leaves
+from parity_tests.harness.comparison import leaves
 from parity_tests.harness.findings import Finding, Row
 from parity_tests.harness.lockstep import Trial
 from parity_tests.harness.subject import Subject, describe_tail
@@ -28,18 +28,17 @@ class Explainer:
     oracle: Subject
     columns: Sequence[Subject]
 
-    def divergence(
-        self, trial: Trial, subject: Subject, comparison: Comparison, about: Case
-    ) -> Finding:
-        index = trial.differences[subject].index
+    def divergence(self, trial: Trial, subject: Subject, about: Case) -> Finding:
+        difference = trial.differences[subject]
+        index, field = difference.index, difference.field
         program, want = trial.program[: index + 1], trial.expected[index]
         seen = {self.oracle: want} | self._last_observations(program)
         got = seen.get(subject, want)
-        rows = _rows(comparison.differing(want, got), want, got, list(seen.values()))
+        rows = _rows(difference.fields, want, got, list(seen.values()))
         notes = [f"{column.name}: {said.message}" for column, said in seen.items() if said.message]
         if not rows:
             notes.append(
-                f"It differed in {trial.differences[subject].field}, but not when run again: "
+                f"It differed in {field}, but not when run again: "
                 "the port keeps state from one program to the next, or is not deterministic."
             )
         oracle = f"torch {torch_version(self.oracle)}"
@@ -48,7 +47,9 @@ class Explainer:
             subject.name,
             f"{subject.name} differs from {oracle} after call {index + 1}",
             about.name,
-            *_reproduction(program, about.name, subject),
+            *_reproduction(
+                program, about.name if field == "scale" else f"{about.name}.{field}", subject
+            ),
             rule=about.rule,
             columns=[column.name for column in seen],
             rows=rows,
@@ -97,7 +98,7 @@ def _reproduction(
 
 
 def _rows(
-    fields: list[str], want: Observation, got: Observation, columns: list[Observation]
+    fields: Sequence[str], want: Observation, got: Observation, columns: list[Observation]
 ) -> list[Row]:
     def values(observation: Observation) -> dict[str, str]:
         return {path: text for field in fields for path, text in leaves(observation, field)}

@@ -19,7 +19,7 @@ class Finding(msgspec.Struct, frozen=True):
     kind: Literal["divergence", "breakdown"]
     subject: str
     headline: str
-    cause: str  # the case that is about it: findings of one kind, subject and cause are one fault
+    cause: str  # the case that is about it: findings that also share a replay file are one fault
     calls: list[str]
     program: list[str]  # each op as the protocol writes it
     replay_file: str
@@ -57,7 +57,7 @@ def faults_in(outcomes: Iterable[Outcome]) -> list[Fault]:
     groups: dict[tuple[str, str, str], list[tuple[Finding, str]]] = {}
     for outcome in outcomes:
         for finding in outcome.findings if outcome.status != "known" else []:
-            key = (finding.kind, finding.subject, finding.cause)
+            key = (finding.subject, finding.cause, finding.replay_file)
             groups.setdefault(key, []).append((finding, outcome.name))
     faults = [
         Fault(min((f for f, _ in group), key=_size), sorted({name for _, name in group}))

@@ -66,7 +66,7 @@ class Judge:
                         cause, finding = self._explain(trial, subject, self._comparisons[subject])
                         causes.add((subject, cause, difference.field))
                         found.append(finding)
-                findings = {(f.subject, f.cause): f for f in found} | findings
+                findings = {(f.subject, f.replay_file): f for f in found} | findings
         if not compared and not findings:
             return Outcome(name, "search", "left out", reason="known failures leave nothing of it")
         listed = list(findings.values())
@@ -84,8 +84,7 @@ class Judge:
             findings = [self._explainer.breakdown(trial, subject) for subject in trial.breakdowns]
             for subject, difference in trial.differences.items():
                 about = case_about(cause_of(trial.situations[: difference.index + 1]))
-                comparison = comparisons[subject]
-                findings.append(self._explainer.divergence(trial, subject, comparison, about))
+                findings.append(self._explainer.divergence(trial, subject, about))
             if findings:
                 break
         return Outcome(name, "replay", status_of(findings), trial.compared, findings)
@@ -131,12 +130,14 @@ class Judge:
         is_known = case.name in self._known_failures
         for subject in trial.differences:
             if is_known or self._failing_views[subject] & set(case.about):
-                finding = self._explainer.divergence(trial, subject, comparisons[subject], case)
+                finding = self._explainer.divergence(trial, subject, case_about(case.about[0]))
             else:
                 _, finding = self._explain(trial, subject, comparisons[subject])
             findings.append(finding)
         status, reason = status_of(findings), ""
-        if is_known and trial.breakdowns:
+        if not findings and trial.compared < len(case.program):
+            status, reason = "left out", "it goes on from the wrong gradients of a skipped step"
+        elif is_known and trial.breakdowns:
             findings = [finding for finding in findings if finding.kind == "breakdown"]
             status = "could not run"
         elif is_known and findings:
@@ -153,7 +154,7 @@ class Judge:
     ) -> tuple[Situation, Finding]:
         shortest = shrink(self.lockstep, trial, subject, comparison)
         cause = cause_of(shortest.situations)
-        return cause, self._explainer.divergence(shortest, subject, comparison, case_about(cause))
+        return cause, self._explainer.divergence(shortest, subject, case_about(cause))
 
     def _clear_of(
         self, programs: Sequence[ops.Program], excluded: Set[Situation]

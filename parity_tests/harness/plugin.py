@@ -146,7 +146,7 @@ class ParityPlugin:
             session.exitstatus = self.report.exit_status
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self.report:
+        if self.report and not terminalreporter.config.option.no_summary:
             terminalreporter.section("amp-parity")
             terminalreporter.write_line(self.report.text())
 

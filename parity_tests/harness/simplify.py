@@ -9,7 +9,7 @@ from msgspec.structs import fields, replace
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 
-_PLAIN_SCALES = (4.0, 1.0, 3.0, 0.5)
+_PLAIN_SCALES = (4.0, 1.0, 3.0, 0.5, 1000.1)
 
 
 def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Iterator[ops.Program]:
@@ -107,6 +107,8 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
         if field.name in ("init_scale", "scale"):
             known = _PLAIN_SCALES.index(value) if value in _PLAIN_SCALES else len(_PLAIN_SCALES)
             yield from (replace(op, **{field.name: plain}) for plain in _PLAIN_SCALES[:known])
+            if not 0.5 <= abs(value) <= 65536:
+                yield replace(op, **{field.name: _same_digits(value) * 1024})
         elif field.name == "values":
             yield from (replace(op, values=plain) for plain in _plainer_values(value))
         elif not field.required:
@@ -133,10 +135,16 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
             yield ops.Step(op.optimizer)
 
 
+def _same_digits(value: float) -> float:
+    """An ordinary number that rounds as this one does."""
+    return math.frexp(value)[0]
+
+
 def _plainer_values(values: list[float]) -> Iterator[list[float]]:
     yield [1.0] * len(values)
     yield [1.0 if math.isfinite(value) else value for value in values]
     yield [value if math.isfinite(value) else math.inf for value in values]
+    yield [value if 2**-16 < abs(value) < 1024 else _same_digits(value) for value in values]
     if 1 < len(values) <= 8:
         yield from ([*values[:i], 1.0, *values[i + 1 :]] for i in range(len(values)))
 

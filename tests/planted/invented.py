@@ -64,7 +64,7 @@ FAULTS = [
     ),
     in_scaler(
         "checks against the float16 range",
-        "huge-finite-gradient-is-finite",
+        "gradient-beyond-float16-is-finite",
         overflowed=lambda self, g: not g.half().isfinite().all(),
     ),
     in_scaler(

@@ -10,6 +10,15 @@ from tests.planted.faithful import autocast as Region
 from tests.planted.faithful import f32
 
 
+def _zeroes(self, optimizer):
+    for gradient in self.gradients(optimizer):
+        gradient.zero_()
+
+
+def _one_flag(self, optimizer, found):
+    self.flags.update(dict.fromkeys([*self.flags, optimizer], found))
+
+
 def _moves_inside_step(self, optimizer):
     Scaler.step(self, optimizer)
     if self.enabled:
@@ -46,15 +55,10 @@ FAULTS = [
     in_scaler(
         "zeroes skipped gradients",
         "skipped-gradients-are-kept",
-        skipped=lambda self, optimizer: [g.zero_() for g in self.gradients(optimizer)],
+        skipped=_zeroes,
     ),
-    in_scaler(
-        "one overflow flag",
-        "skip-is-per-optimizer",
-        note=lambda self, optimizer, found: self.flags.update(
-            dict.fromkeys([*self.flags, optimizer], found)
-        ),
-    ),
+    in_scaler("one overflow flag", "skip-is-per-optimizer", note=_one_flag),
+    in_scaler("zeroes, and has one flag", "skip-is-per-optimizer", skipped=_zeroes, note=_one_flag),
     in_scaler(
         "flag is never cleared",
         "update-needs-a-check",

@@ -12,6 +12,7 @@ from parity_tests.protocol.answers import Observation
 _SMALLEST_NORMAL = 2.0**-126
 _HUGE = 1e18  # from here on, a float32 sum or norm of finite values can overflow
 _TINY = 1e-18
+_FLOAT16_MAX = 65504
 
 
 def is_power_of_two(value: float) -> bool:
@@ -85,6 +86,8 @@ def of_unscaling(held: list[str], before: Observation, after: Observation) -> It
         elif scaled < math.inf:
             if not math.isfinite(unscaled):
                 yield S.UNSCALING_OVERFLOWS
+            if abs(scaled) > _FLOAT16_MAX:
+                yield S.GRADIENT_BEYOND_FLOAT16
             if abs(scaled) > _HUGE or _HUGE < abs(unscaled) < math.inf:
                 yield S.HUGE_GRADIENT
             if min(abs(scaled), abs(unscaled)) < _TINY:

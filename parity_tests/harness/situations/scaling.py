@@ -127,7 +127,9 @@ class ScalerHistory:
     def _unscaling(self, optimizer: str, before: Observation, after: Observation) -> Iterator[S]:
         held = self._bench.held_by(optimizer)
         present = [name for name in held if name in before.gradients]
-        yield from numbers.of_holdings(self._bench, optimizer, before) if present else [S.NO_GRADIENTS]
+        yield from (
+            numbers.of_holdings(self._bench, optimizer, before) if present else [S.NO_GRADIENTS]
+        )
         if self._unscaled or self._seen - {optimizer}:
             yield S.SEVERAL_OPTIMIZERS
         if any(self._bench.parameters[name].dtype == "float16" for name in present):
@@ -162,6 +164,8 @@ class ScalerHistory:
             yield S.SKIPPED_STEP if unscaled.overflow else S.CLEAN_STEP
             if self._last_overflowed and not unscaled.overflow:
                 yield S.CLEAN_AFTER_OVERFLOW
+            if not unscaled.overflow and _is_due_to_grow(before):
+                yield S.GROWTH
 
     def _update(self, before: Observation, after: Observation) -> Iterator[S]:
         checked = [unscaled for unscaled in self._unscaled.values() if unscaled.had_gradients]
@@ -187,7 +191,7 @@ def _of_update(overflow: bool, before: Observation, after: Observation) -> Itera
         yield from numbers.of_settings(backoff=state.backoff_factor or 0.0)
         if tracker:
             yield S.OVERFLOW_AFTER_CLEAN
-    elif tracker + 1 == interval:
+    elif _is_due_to_grow(before):
         yield S.GROWTH
         yield from numbers.of_settings(growth=state.growth_factor or 0.0)
         if new_scale == scale != 0 and state.growth_factor != 1 and math.isfinite(scale):
@@ -200,6 +204,10 @@ def _of_update(overflow: bool, before: Observation, after: Observation) -> Itera
         yield S.UPDATE_BELOW_ONE
     if new_scale > 65536:
         yield S.LARGE_SCALE
+
+
+def _is_due_to_grow(seen: Observation) -> bool:
+    return bool(seen.state and (seen.state.growth_tracker or 0) + 1 == seen.state.growth_interval)
 
 
 def _of_load(op: ops.Load) -> Iterator[S]:
