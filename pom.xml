@@ -8,6 +8,8 @@
 
   <modules>
     <module>java/amp</module>
+    <module>java/training</module>
+    <module>java/workloads</module>
     <module>java/bridge</module>
   </modules>
 

@@ -110,14 +110,15 @@ def test_an_optimizer_steps_once_between_updates(scaler, finding):
 @given(scalers, histories, findings)
 def test_a_manual_update_keeps_the_tracker_and_forgets_the_iteration(scaler, history, finding):
     scaler = after(scaler, history)
-    assert stepped(scaler, finding).update_to(8.0) == replace(scaler, scale=8.0)
+    updated = stepped(scaler, finding).update_to(8.0)
+    assert updated == replace(scaler, scale=8.0, skips=after(scaler, [finding]).skips)
 
 
 @seeded
 @given(scalers, histories, histories)
 def test_a_resumed_scaler_is_the_one_that_never_stopped(scaler, first, second):
     resumed = Scaler().load(after(scaler, first).save()).start()
-    assert after(resumed, second) == after(scaler, first + second)
+    assert after(resumed, second).save() == after(scaler, first + second).save()
 
 
 @seeded

@@ -9,11 +9,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from python_ref._autocast import autocast
-    from python_ref._grad_scaler import GradScaler
+    from python_ref._grad_scaler import GradScaler, TooManySkipsError
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "TooManySkipsError", "autocast"]
 
-_HOMES = {"GradScaler": "python_ref._grad_scaler", "autocast": "python_ref._autocast"}
+_HOMES = {
+    "TooManySkipsError": "python_ref._grad_scaler",
+    "GradScaler": "python_ref._grad_scaler",
+    "autocast": "python_ref._autocast",
+}
 
 
 def __getattr__(name: str) -> object:

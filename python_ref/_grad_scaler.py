@@ -1,18 +1,25 @@
 """`GradScaler`: the specification applied to real gradients, with ordinary tensor operations."""
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
 
-from python_ref.state.scaler import Found, Scaler, Stage
+from python_ref.state.scaler import Found, Guards, Scaler, Skips, Stage
+
+
+class TooManySkipsError(RuntimeError):
+    """Raised by an update, once it is complete, at `max_consecutive_skips`."""
 
 
 class GradScaler:
-    """Stands in for `torch.amp.GradScaler`."""
+    """Stands in for `torch.amp.GradScaler`. The keyword-only arguments are guards, all off."""
 
     def __init__(
         self,
@@ -22,6 +29,11 @@ class GradScaler:
         backoff_factor: float = 0.5,
         growth_interval: int = 2000,
         enabled: bool = True,
+        *,
+        min_scale: float = -math.inf,
+        max_scale: float = math.inf,
+        hysteresis: int = 1,
+        max_consecutive_skips: float = math.inf,
     ) -> None:
         if not isinstance(device, str | torch.device):
             raise TypeError(f"The first argument is the device, such as 'cpu', not {device!r}.")
@@ -29,9 +41,11 @@ class GradScaler:
         if enabled and self._device == "cuda" and not torch.cuda.is_available():
             warnings.warn("Disabling GradScaler: CUDA is not available.", stacklevel=2)
             enabled = False
+        guards = Guards(min_scale, max_scale, hysteresis, max_consecutive_skips)
         self._state = Scaler(
-            init_scale, growth_factor, backoff_factor, growth_interval, enabled
+            init_scale, growth_factor, backoff_factor, growth_interval, enabled, guards=guards
         ).validated()
+        self._skipped: WeakSet[Optimizer] = WeakSet()
         # The state knows optimizers by id, which stays theirs only while they are alive.
         self._in_use: list[Optimizer] = []
         self._set_by_hand: set[str] = set()
@@ -71,10 +85,18 @@ class GradScaler:
         if "closure" in kwargs:
             raise RuntimeError("A closure cannot be scaled. Call backward() before step().")
         self._state.require_steppable(id(optimizer))
-        if self._state.progress(id(optimizer)).stage is Stage.READY:
-            self.unscale_(optimizer)
-        result = optimizer.step(*args, **kwargs) if self._state.takes_step(id(optimizer)) else None
+        if getattr(optimizer, "_step_supports_amp_scaling", False):
+            result = self._step_fused(optimizer, *args, **kwargs)
+        else:
+            if self._state.progress(id(optimizer)).stage is Stage.READY:
+                self.unscale_(optimizer)
+            is_taken = self._state.takes_step(id(optimizer))
+            result = optimizer.step(*args, **kwargs) if is_taken else None
         self._state = self._state.stepped(id(optimizer))
+        if self._state.progress(id(optimizer)).found is Found.OVERFLOW:
+            self._skipped.add(optimizer)
+        elif self._skipped:
+            self._skipped.discard(optimizer)
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
@@ -86,6 +108,28 @@ class GradScaler:
         else:
             self._state = self._state.update_to(self._as_number(new_scale))
         self._in_use.clear()
+        if new_scale is None and self._state.has_collapsed:
+            raise TooManySkipsError(
+                f"{self._state.skips.consecutive} steps in a row were skipped, and the scale is "
+                f"{self._state.scale}. Look for inf or NaN in the loss and the data."
+            )
+
+    def was_skipped(self, optimizer: Optimizer) -> bool:
+        """Whether its last step was skipped. An update does not change the answer."""
+        return optimizer in self._skipped
+
+    def skips(self) -> Skips:
+        """`total` and `consecutive`, up to the last update. The guards go by them."""
+        return self._state.skips
+
+    def load_skips(self, skips: tuple[int, int]) -> None:
+        if self._state.enabled:
+            self._state = replace(self._state, skips=Skips(*skips))
+
+    def overflowed_parameters(self, model: torch.nn.Module) -> list[str]:
+        """The names of those with inf or NaN in their gradient. Ask before clearing those."""
+        found = ((name, p.grad) for name, p in model.named_parameters())
+        return [name for name, g in found if g is not None and not _stored(g).isfinite().all()]
 
     def get_scale(self) -> float:
         return self._state.scale
@@ -120,7 +164,27 @@ class GradScaler:
     def __getstate__(self) -> dict[str, Any]:
         if self._in_use:
             raise AssertionError("A scaler cannot be copied mid-iteration. Call update() first.")
-        return self.__dict__
+        return self.__dict__ | {"_skipped": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _skipped=WeakSet())
+
+    def _step_fused(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        """It reads the scale and the overflow flag from two attributes, and is always called."""
+        is_scaled = self._state.progress(id(optimizer)).stage is Stage.READY
+        if is_scaled:
+            self._state = self._state.checked(
+                id(optimizer), _check_and_multiply(_gradients(optimizer), 1)
+            )
+            self._in_use.append(optimizer)
+        overflow = self._state.progress(id(optimizer)).found is Found.OVERFLOW
+        as_tensor = partial(torch.full, (), dtype=torch.float32, device=self._device)
+        optimizer.grad_scale = as_tensor(self._state.scale) if is_scaled else None
+        optimizer.found_inf = as_tensor(overflow)
+        try:
+            return optimizer.step(*args, **kwargs)
+        finally:
+            del optimizer.grad_scale, optimizer.found_inf
 
     def _settings(self, name: str) -> Scaler:
         if not self._state.enabled and name not in self._set_by_hand:
@@ -139,10 +203,14 @@ class GradScaler:
         return float(scale)
 
 
+def _stored(gradient: torch.Tensor) -> torch.Tensor:
+    """A view of its values: a sparse gradient's duplicates are not summed."""
+    return (gradient._values() if gradient.is_sparse else gradient).detach()
+
+
 def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
-    """Views of the stored values: a sparse gradient's duplicates are not summed."""
     found = (p.grad for group in optimizer.param_groups for p in group["params"])
-    return [(g._values() if g.is_sparse else g).detach() for g in found if g is not None]
+    return [_stored(gradient) for gradient in found if gradient is not None]
 
 
 def _check_and_multiply(gradients: list[torch.Tensor], factor: float) -> Found:

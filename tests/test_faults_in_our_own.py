@@ -11,13 +11,13 @@ from tests.support import copy_of_the_sources, edit, run
 JAVA = "java/amp/src/main/java/ampparity/amp"
 SPECIFICATION = "python_ref/state"
 FAULTS = {
-    "java-floors-the-scale": (f"{JAVA}/GradScaler.java", "scale = (float) (scale * backoffFactor)", "scale = Math.max(1, (float) (scale * backoffFactor))"),
-    "java-has-float-factors": (f"{JAVA}/GradScaler.java", "(float) (scale * growthFactor)", "(float) scale * (float) growthFactor"),
-    "java-grows-past-the-interval": (f"{JAVA}/GradScaler.java", "++growthTracker == growthInterval", "++growthTracker >= growthInterval"),
-    "java-unscales-one-group": (f"{JAVA}/Kernels.java", "count = groups.size()", "count = 1"),
+    "java-floors-the-scale": (f"{JAVA}/Schedule.java", "(float) (scale * backoffFactor)", "Math.max(1, (float) (scale * backoffFactor))"),
+    "java-has-float-factors": (f"{JAVA}/Schedule.java", "(float) (scale * growthFactor)", "(float) scale * (float) growthFactor"),
+    "java-grows-past-the-interval": (f"{JAVA}/Schedule.java", "++growthTracker == growthInterval", "++growthTracker >= growthInterval"),
+    "java-unscales-one-group": (f"{JAVA}/Target.java", "count = groups.size()", "count = 1"),
     "java-clears-at-every-exit": (f"{JAVA}/Autocast.java", "decrement_nesting() == 0", "decrement_nesting() >= 0"),
     "reference-grows-to-infinity": (f"{SPECIFICATION}/scaler.py", "grown if math.isfinite(grown) else self.scale", "grown"),
-    "reference-has-one-flag": (f"{SPECIFICATION}/scaler.py", "for progress in self.optimizers.values()}", "for progress in [*self.optimizers.values()][-1:]}"),
+    "reference-has-one-flag": (f"{SPECIFICATION}/scaler.py", "in self.optimizers.values()", "in [*self.optimizers.values()][-1:]"),
     "reference-reports-a-disabled-scale": (f"{SPECIFICATION}/scaler.py", "return replace(self, scale=1.0)", "return self"),
     "reference-divides": ("python_ref/_grad_scaler.py", "gradient.mul_(factor)", "gradient.div_(torch.tensor(factor).double().reciprocal().float())"),
     "reference-forgets-the-cache-flag": (f"{SPECIFICATION}/autocast.py", "self.modes[region.device], self.cache_enabled)", "self.modes[region.device], region.cache_enabled)"),

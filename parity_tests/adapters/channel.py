@@ -1,10 +1,15 @@
 """A child's private lines to the runner."""
 
+import json
 import os
 import sys
 import traceback
 from collections.abc import Callable
 from typing import NoReturn
+
+
+class Refusal(Exception):
+    """The user's input is at fault. The runner shows the message, and nothing else."""
 
 
 class Channel:
@@ -25,13 +30,26 @@ class Channel:
         for request in self._requests:
             self.send(answer(request))
 
+    def report(self, result: object, kind: str = "result") -> None:
+        """For our own jobs, which are not subjects. Python's JSON carries inf and NaN."""
+        self.send(json.dumps({"id": 0, kind: result}).encode() + b"\n")
+
+    def serve_calls(self, target: object) -> None:
+        """Each request is a list: a method of the target, then its arguments."""
+        for request in self._requests:
+            method, *arguments = json.loads(request)
+            result = getattr(target, method)(*arguments)
+            self.report(result)
+
 
 def run_child(main: Callable[..., None]) -> NoReturn:
     """Calls `main(channel, *arguments)`, and ends the process however that went."""
-    status = 1
+    status, channel = 1, Channel()
     try:
-        main(Channel(), *sys.argv[1:])
+        main(channel, *sys.argv[1:])
         status = 0
+    except Refusal as refusal:
+        channel.report(str(refusal), "refusal")
     except SystemExit as leaving:
         print(leaving.code, file=sys.stderr)
     except BaseException:

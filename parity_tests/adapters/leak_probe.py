@@ -1,6 +1,5 @@
 """python -m parity_tests.adapters.leak_probe JVM_OPTION ...: counts pointers around Java steps."""
 
-import json
 from contextlib import nullcontext
 from typing import Any
 
@@ -39,8 +38,7 @@ def main(channel: Channel, *options: str) -> None:
     with java_class("org.bytedeco.javacpp.PointerScope", options) as scope:
         with scope():
             scoped = train(2000, scoped=True)
-        result = {"id": 0, "scoped": scoped, "unscoped": train(200, scoped=False)}
-        channel.send(json.dumps(result).encode() + b"\n")
+        channel.report({"scoped": scoped, "unscoped": train(200, scoped=False)})
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import traceback
 import typer
 
 from parity_tests.cli.check import check
+from parity_tests.cli.convert import convert
 from parity_tests.cli.replay import replay
+from parity_tests.cli.train import train
 from parity_tests.cli.vectors import vectors
 from parity_tests.harness import java_build
 from parity_tests.harness.errors import CouldNotRun
@@ -21,7 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (check, replay, vectors):
+for command in (check, replay, vectors, train, convert):
     app.command()(command)
 
 

@@ -13,6 +13,7 @@ import typer
 from typer import Option
 
 import parity_tests
+from parity_tests import pages
 from parity_tests.cli import flags
 from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.known_failures import read_known_failures
@@ -51,6 +52,7 @@ def check(
     timeout: flags.Timeout = ANSWER_SECONDS,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     json: flags.Json = None,
+    html: flags.Html = None,
 ) -> None:
     """Compare a port with torch. With no port named: the bundled reference and Java port."""
     options = replace(
@@ -61,7 +63,7 @@ def check(
         known_failures=read_known_failures(known_failures) if known_failures else {},
         keyword=keyword,
     )
-    flags.require_writable(junit, json)
+    flags.require_writable(junit, json, html)
     more = [f"-k={keyword}"] if keyword else []
     if junit:
         more += [f"--junit-xml={junit.absolute()}", "-o", "junit_suite_name=amp-parity"]
@@ -69,6 +71,8 @@ def check(
     print(report.text())
     if json:
         json.write_bytes(report.as_json())
+    if html:
+        html.write_text(pages.check(report), encoding="utf-8")
     raise typer.Exit(report.exit_status)
 
 

@@ -1,6 +1,7 @@
 """The flags that several commands share."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,19 @@ Command = Annotated[
 ]
 Timeout = Annotated[float, Option(min=0.1, metavar="SECONDS", help="How long one answer may take.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON.")]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write one self-contained page.")]
+Device = Annotated[str, Option(metavar="cpu|cuda", help="CUDA is untested.")]
+
+
+def one_of(what: str, given: str, valid: Sequence[str]) -> str:
+    name = given.strip().lower()
+    if name not in valid:
+        raise CouldNotRun(f"Unknown {what} {given!r}. Choose from: {', '.join(valid)}.")
+    return name
+
+
+def device(given: str) -> str:
+    return one_of("device", given, ("cpu", "cuda"))
 
 
 def subject(

@@ -46,6 +46,7 @@ class Child:
             for pipe in (self._process.stdin, self._process.stdout, self._process.stderr)
             if pipe
         )
+        self.pid = self._process.pid
         os.set_blocking(self._stdin, False)
         self._unsent = bytearray()
         self._unread = bytearray()
@@ -59,6 +60,11 @@ class Child:
 
     def send(self, data: bytes) -> None:
         self._unsent += data
+
+    def flush(self) -> None:
+        """Writes what fits into the pipe. The rest goes while answers are awaited."""
+        with suppress(BlockingIOError):
+            self._write()
 
     def answers(self, patience: float) -> Iterator[bytes]:
         """Its next answers, each within `patience` seconds. Other lines only join the tail."""

@@ -29,6 +29,9 @@ class Finding(msgspec.Struct, frozen=True):
     rows: list[Row] = []
     notes: list[str] = []
 
+    def table(self) -> list[list[str]]:
+        return [["", *self.columns], *([row.field, *row.values] for row in self.rows)]
+
 
 class Outcome(msgspec.Struct, frozen=True):
     """How one named case or one part of a search went."""

@@ -118,7 +118,9 @@ def _build(root: Path, sources: list[Path], built: Path) -> None:
 
 def _run_maven(work: Path, root: Path) -> None:
     environment = {**os.environ, "JAVA_HOME": str(java_home())}
-    environment["MAVEN_OPTS"] = f"-XX:-UsePerfData {environment.get('MAVEN_OPTS', '')}"
+    environment["MAVEN_OPTS"] = (
+        f"-XX:-UsePerfData -XX:TieredStopAtLevel=1 {os.getenv('MAVEN_OPTS', '')}"
+    )
     maven = shutil.which("mvn")
     if maven is None:
         raise CouldNotRun(
@@ -149,7 +151,8 @@ def _run_maven(work: Path, root: Path) -> None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode != 0:
-        first_errors = "\n".join(log.replace(str(work), str(root)).splitlines()[:12])
+        plain = re.sub(r"\x1b\[\d*m", "", log).partition("[ERROR] -> [Help 1]")[0]
+        first_errors = "\n".join(plain.replace(str(work), str(root)).splitlines()[:12])
         raise CouldNotRun(
             f"The Java build failed. Mend what Maven names, or its access to the network:\n"
             f"{first_errors}"

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from parity_tests.harness.child import Child, Trouble
@@ -15,17 +16,30 @@ class Job:
         self.name = name
         self._child = child
 
-    def send(self, message: Mapping[str, object]) -> None:
-        self._child.send(json.dumps(message).encode() + b"\n")
+    def ask(self, method: str, *arguments: object) -> None:
+        """Returns at once, so that several jobs can work at the same time."""
+        self._child.send(json.dumps([method, *arguments]).encode() + b"\n")
+        self._child.flush()
 
-    def receive(self, patience: float = 120) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
+        self.ask(method, *arguments)
+        return self.receive()
+
+    def peak_memory(self) -> int:
+        """Resident bytes, or 0 where the system does not say."""
+        with suppress(OSError):
+            status = Path(f"/proc/{self._child.pid}/status").read_text()
+            return int(status.partition("VmHWM:")[2].split()[0]) << 10
+        return 0
+
+    def receive(self, patience: float = 600) -> Any:
         try:
             message = json.loads(next(self._child.answers(patience)))
         except Trouble as trouble:
             raise CouldNotRun(f"{self.name} {trouble}.{describe_tail(self._child.tail)}") from None
-        if "refused" in message:
-            raise CouldNotRun(message["refused"])
-        return message
+        if "refusal" in message:
+            raise CouldNotRun(message["refusal"])
+        return message["result"]
 
 
 @contextmanager

@@ -42,13 +42,6 @@ class Report:
         )
 
     @property
-    def areas(self) -> dict[str, Counter[Status]]:
-        areas: dict[str, Counter[Status]] = {}
-        for outcome in self.outcomes:
-            areas.setdefault(outcome.area, Counter())[outcome.status] += 1
-        return areas
-
-    @property
     def remarks(self) -> list[str]:
         """What went wrong without being a subject's fault, each reason once."""
         return list(
@@ -106,12 +99,22 @@ class Report:
         }
         return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
 
-    def text(self) -> str:
-        rows = [["", *STATUSES]] + [
+    def area_rows(self) -> list[list[str]]:
+        areas: dict[str, Counter[Status]] = {}
+        for outcome in self.outcomes:
+            areas.setdefault(outcome.area, Counter())[outcome.status] += 1
+        return [["", *STATUSES]] + [
             [area, *(str(counts[status] or "-") for status in STATUSES)]
-            for area, counts in self.areas.items()
+            for area, counts in areas.items()
         ]
-        parts = [*map(fault_text, self.faults), *self.remarks, table(rows), self.verdict]
+
+    def text(self) -> str:
+        parts = [
+            *map(fault_text, self.faults),
+            *self.remarks,
+            table(self.area_rows()),
+            self.verdict,
+        ]
         return "\n\n".join(map(printable, parts))
 
 
@@ -129,8 +132,7 @@ def finding_text(finding: Finding) -> str:
         calls[5:-20] = ["...  the replay file has all calls"]
     blocks = ["\n".join(calls)]
     if finding.rows:
-        rows = [["", *finding.columns], *([row.field, *row.values] for row in finding.rows)]
-        blocks.append(table(rows))
+        blocks.append(table(finding.table()))
     if finding.notes:
         blocks.append("\n".join(finding.notes))
     blocks.append(

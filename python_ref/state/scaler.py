@@ -7,8 +7,8 @@ torch raises.
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
-from typing import Any, Self
+from enum import Enum, IntEnum, auto
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -29,8 +29,8 @@ class Stage(Enum):
     STEPPED = auto()
 
 
-class Found(Enum):
-    """What was in one optimizer's gradients *before* they were unscaled."""
+class Found(IntEnum):
+    """What was in one optimizer's gradients *before* they were unscaled, the worst last."""
 
     NOTHING = auto()
     FINITE = auto()
@@ -44,6 +44,32 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Guards:
+    """What torch does not have. At these values they change nothing."""
+
+    min_scale: float = -math.inf
+    max_scale: float = math.inf
+    hysteresis: int = 1  # back off only from this many overflows in a row on
+    max_consecutive_skips: float = math.inf
+
+    def bounded(self, scale: float, moved: float) -> float:
+        """A bound stops a move. It never starts one, on a scale that was put beyond it by hand."""
+        lowest, highest = float32(self.min_scale), float32(self.max_scale)
+        if moved < lowest and moved < scale:
+            return min(scale, lowest)
+        if moved > highest and moved > scale:
+            return max(scale, highest)
+        return moved
+
+
+class Skips(NamedTuple):
+    """How many iterations had an overflow, in any optimizer."""
+
+    total: int = 0
+    consecutive: int = 0
+
+
+@dataclass(frozen=True)
 class Scaler:
     scale: float = 65536.0  # a double until the start, a float32 from then on
     growth_factor: float = 2.0
@@ -53,6 +79,8 @@ class Scaler:
     tracker: int = 0  # clean updates since the last overflow or growth
     started: bool = False
     optimizers: Mapping[Hashable, Progress] = field(default_factory=dict)
+    guards: Guards = Guards()
+    skips: Skips = field(default_factory=Skips)
 
     def validated(self) -> Self:
         """Only construction checks the factors; setters and loads take any."""
@@ -62,6 +90,11 @@ class Scaler:
             raise AssertionError(f"growth_factor must be above 1, not {self.growth_factor}.")
         if not self.backoff_factor < 1:
             raise AssertionError(f"backoff_factor must be below 1, not {self.backoff_factor}.")
+        lowest, highest = float32(self.guards.min_scale), float32(self.guards.max_scale)
+        if not lowest <= highest or float32(self.scale) < lowest or float32(self.scale) > highest:
+            raise ValueError("init_scale must lie between min_scale and max_scale.")
+        if not (self.guards.hysteresis >= 1 and self.guards.max_consecutive_skips >= 1):
+            raise ValueError("hysteresis and max_consecutive_skips must be at least 1.")
         return self._with_scale(self.scale)
 
     def start(self) -> Self:
@@ -97,6 +130,10 @@ class Scaler:
             raise AssertionError("This optimizer had no gradients. Call backward() before step().")
         return found is Found.FINITE
 
+    def checked(self, optimizer: Hashable, found: Found) -> Self:
+        """For a fused optimizer, which is checked here but unscales and skips by itself."""
+        return self._with_progress(optimizer, Progress(Stage.READY, found))
+
     def stepped(self, optimizer: Hashable) -> Self:
         self.require_steppable(optimizer)
         return self._with_progress(
@@ -107,18 +144,18 @@ class Scaler:
         if not self.enabled:
             return self
         self.require_started("update")
-        found = {progress.found for progress in self.optimizers.values()}
-        if found <= {Found.NOTHING}:
+        found = self._worst_found()
+        if found is Found.NOTHING:
             raise AssertionError("No gradients were checked. Call step() before update().")
-        after = self._backed_off() if Found.OVERFLOW in found else self._counted_clean()
-        return replace(after, optimizers={})
+        ended = self._ended()
+        return ended._backed_off() if found is Found.OVERFLOW else ended._counted_clean()
 
     def update_to(self, scale: float) -> Self:
-        """A manual update forgets a pending overflow, and leaves the tracker alone."""
+        """A pending overflow brings no backoff, and the tracker stays."""
         if not self.enabled:
             return self
         self.require_started("update")
-        return replace(self._with_scale(scale), optimizers={})
+        return self._with_scale(scale)._ended()
 
     def save(self) -> dict[str, Any]:
         if not self.enabled:
@@ -138,15 +175,36 @@ class Scaler:
         if not self.started:
             raise AssertionError(f"{call}() came before any scaled loss. Call scale(loss) first.")
 
+    @property
+    def has_collapsed(self) -> bool:
+        return self.skips.consecutive >= self.guards.max_consecutive_skips
+
+    def _worst_found(self) -> Found:
+        return max((progress.found for progress in self.optimizers.values()), default=Found.NOTHING)
+
+    def _ended(self) -> Self:
+        total, consecutive = self.skips
+        skips = {
+            Found.NOTHING: self.skips,
+            Found.FINITE: Skips(total, 0),
+            Found.OVERFLOW: Skips(total + 1, consecutive + 1),
+        }
+        return replace(self, optimizers={}, skips=skips[self._worst_found()])
+
+    def _times(self, factor: float) -> float:
+        # The product is a double, rounded once. Without guards there is no floor.
+        return self.guards.bounded(self.scale, float32(self.scale * factor))
+
     def _backed_off(self) -> Self:
-        # The product is a double, rounded once. There is no floor.
-        return replace(self, scale=float32(self.scale * self.backoff_factor), tracker=0)
+        is_due = self.skips.consecutive >= self.guards.hysteresis
+        scale = self._times(self.backoff_factor) if is_due else self.scale
+        return replace(self, scale=scale, tracker=0)
 
     def _counted_clean(self) -> Self:
         # Equality: a tracker that is past the interval never brings growth.
         if self.tracker + 1 != self.growth_interval:
             return replace(self, tracker=self.tracker + 1)
-        grown = float32(self.scale * self.growth_factor)
+        grown = self._times(self.growth_factor)
         return replace(self, scale=grown if math.isfinite(grown) else self.scale, tracker=0)
 
     def _with_scale(self, scale: float) -> Self:

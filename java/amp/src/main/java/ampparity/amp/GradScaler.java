@@ -2,7 +2,9 @@ package ampparity.amp;
 
 import ampparity.amp.Iteration.Progress;
 import ampparity.amp.Iteration.Stage;
+import java.util.List;
 import java.util.Objects;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
 
@@ -23,12 +25,7 @@ import org.bytedeco.pytorch.Tensor;
 public final class GradScaler {
   private final boolean enabled;
   private final Iteration iteration = new Iteration();
-  private double scale; // a double until the start, a float32 from then on
-  private double growthFactor;
-  private double backoffFactor;
-  private int growthInterval;
-  private int growthTracker;
-  private boolean started;
+  private final Schedule schedule;
 
   /**
    * What torch's {@code state_dict()} holds.
@@ -46,12 +43,17 @@ public final class GradScaler {
       int growthInterval,
       int growthTracker) {}
 
-  private GradScaler(Builder builder) {
-    enabled = builder.enabled;
-    growthFactor = builder.growthFactor;
-    backoffFactor = builder.backoffFactor;
-    growthInterval = builder.growthInterval;
-    setScale(enabled ? builder.initScale : 1);
+  /**
+   * How many iterations had an overflow, in any optimizer. torch does not count them.
+   *
+   * @param total since the start of training
+   * @param consecutive since the last clean iteration
+   */
+  public record Skips(long total, long consecutive) {}
+
+  private GradScaler(boolean enabled, Schedule schedule) {
+    this.enabled = enabled;
+    this.schedule = schedule;
   }
 
   /** A builder that starts from torch's defaults. */
@@ -68,9 +70,8 @@ public final class GradScaler {
     if (!enabled) {
       return loss;
     }
-    Tensor scaled = Kernels.multiply(loss, (float) scale);
-    started = true;
-    setScale(scale);
+    Tensor scaled = Kernels.multiply(loss, (float) schedule.scale());
+    schedule.start();
     return scaled;
   }
 
@@ -81,15 +82,24 @@ public final class GradScaler {
    * @throws IllegalArgumentException if a gradient is not float32, float64 or bfloat16
    */
   public void unscale(Optimizer optimizer) {
+    unscale(new Target.Stock(optimizer));
+  }
+
+  /** As {@link #unscale(Optimizer)}. */
+  public void unscale(JavaOptimizer optimizer) {
+    unscale(new Target.Custom(optimizer));
+  }
+
+  private void unscale(Target target) {
     if (!enabled) {
       return;
     }
-    requireStarted("unscale");
-    Progress progress = iteration.progressOf(optimizer);
+    schedule.requireStarted("unscale");
+    Progress progress = iteration.progressOf(target);
     if (progress.stage != Stage.READY) {
       throw new IllegalStateException("These gradients are unscaled already. Call update() first.");
     }
-    progress.found = Kernels.unscale(optimizer, (float) (1 / scale));
+    progress.found = Kernels.unscale(target, (float) (1 / schedule.scale()));
     progress.stage = Stage.UNSCALED;
   }
 
@@ -100,27 +110,44 @@ public final class GradScaler {
    * @return false if the step was skipped
    */
   public boolean step(Optimizer optimizer) {
+    return step(new Target.Stock(optimizer));
+  }
+
+  /** As {@link #step(Optimizer)}. A fused optimizer is handed the scale and the overflow flag. */
+  public boolean step(JavaOptimizer optimizer) {
+    return step(new Target.Custom(optimizer));
+  }
+
+  private boolean step(Target target) {
     if (!enabled) {
-      Kernels.step(Iteration.requireOpen(optimizer));
+      target.step();
       return true;
     }
-    requireStarted("step");
-    Progress progress = iteration.progressOf(optimizer);
+    schedule.requireStarted("step");
+    Progress progress = iteration.progressOf(target);
     if (progress.stage == Stage.STEPPED) {
       throw new IllegalStateException("This optimizer has had its step. Call update() first.");
     }
-    if (progress.stage == Stage.READY) {
-      unscale(optimizer);
-    }
-    if (progress.found == Found.NOTHING) {
-      throw new IllegalStateException(
-          "This optimizer had no gradients. Call backward() before step().");
-    }
-    if (progress.found == Found.FINITE) {
-      Kernels.step(optimizer);
+    boolean isScaled = progress.stage == Stage.READY;
+    if (target.optimizer() instanceof JavaOptimizer custom && custom.isFused()) {
+      progress.found = isScaled ? Kernels.check(target) : progress.found;
+      custom.stepScaled(
+          isScaled ? (float) schedule.scale() : null, progress.found == Found.OVERFLOW);
+    } else {
+      if (isScaled) {
+        unscale(target);
+      }
+      if (progress.found == Found.NOTHING) {
+        throw new IllegalStateException(
+            "This optimizer had no gradients. Call backward() before step().");
+      }
+      if (progress.found == Found.FINITE) {
+        target.step();
+      }
     }
     progress.stage = Stage.STEPPED;
-    return progress.found == Found.FINITE;
+    iteration.noteStep(target, progress.found == Found.OVERFLOW);
+    return progress.found != Found.OVERFLOW;
   }
 
   /**
@@ -130,65 +157,91 @@ public final class GradScaler {
     if (!enabled) {
       return;
     }
-    requireStarted("update");
+    schedule.requireStarted("update");
     Found found = iteration.worstFound();
     if (found == Found.NOTHING) {
       throw new IllegalStateException("No gradients were checked. Call step() before update().");
     }
-    if (found == Found.OVERFLOW) {
-      scale = (float) (scale * backoffFactor);
-      growthTracker = 0;
-    } else if (++growthTracker == growthInterval) {
-      float grown = (float) (scale * growthFactor);
-      scale = Float.isFinite(grown) ? grown : scale;
-      growthTracker = 0;
-    }
+    schedule.count(found);
+    schedule.move(found);
     iteration.clear();
+    schedule.requireNoCollapse();
   }
 
-  /** Ends the iteration with this scale. A pending overflow is forgotten; the tracker stays. */
+  /**
+   * Ends the iteration with this scale. A pending overflow brings no backoff; the tracker stays.
+   */
   public void update(double newScale) {
     if (!enabled) {
       return;
     }
-    requireStarted("update");
-    setScale(newScale);
+    schedule.requireStarted("update");
+    schedule.setScale(newScale);
+    schedule.count(iteration.worstFound());
     iteration.clear();
+  }
+
+  /** Whether this optimizer's last step was skipped. An update does not change the answer. */
+  public boolean wasSkipped(Optimizer optimizer) {
+    return iteration.wasSkipped(new Target.Stock(optimizer));
+  }
+
+  /** As {@link #wasSkipped(Optimizer)}. */
+  public boolean wasSkipped(JavaOptimizer optimizer) {
+    return iteration.wasSkipped(new Target.Custom(optimizer));
+  }
+
+  /** The skips up to the last update. Save them beside {@link #state()}: the guards go by them. */
+  public Skips skips() {
+    return new Skips(schedule.totalSkips, schedule.consecutiveSkips);
+  }
+
+  /** Takes over saved counts. A disabled scaler ignores them. */
+  public void loadSkips(Skips skips) {
+    if (enabled) {
+      schedule.totalSkips = skips.total();
+      schedule.consecutiveSkips = skips.consecutive();
+    }
+  }
+
+  /** The names of the parameters with inf or NaN in their gradient. Ask before clearing those. */
+  public List<String> overflowedParameters(Module model) {
+    return Kernels.overflowedParameters(model);
   }
 
   /** The current scale, or 1 if the scaler is disabled. */
   public double getScale() {
-    return scale;
+    return schedule.scale();
   }
 
   /** What the scale is multiplied by when it grows. */
   public double getGrowthFactor() {
-    return growthFactor;
+    return schedule.growthFactor;
   }
 
   /** Takes effect at the next update. As in torch, any value is accepted. */
   public void setGrowthFactor(double growthFactor) {
-    this.growthFactor = growthFactor;
+    schedule.growthFactor = growthFactor;
   }
 
   /** What the scale is multiplied by after an overflow. */
   public double getBackoffFactor() {
-    return backoffFactor;
+    return schedule.backoffFactor;
   }
 
   /** Takes effect at the next update. As in torch, any value is accepted. */
   public void setBackoffFactor(double backoffFactor) {
-    this.backoffFactor = backoffFactor;
+    schedule.backoffFactor = backoffFactor;
   }
 
   /** How many clean updates in a row bring growth. */
   public int getGrowthInterval() {
-    return growthInterval;
+    return schedule.growthInterval;
   }
 
   /** As in torch, an interval that the tracker has passed brings no growth until an overflow. */
   public void setGrowthInterval(int growthInterval) {
-    this.growthInterval = growthInterval;
+    schedule.growthInterval = growthInterval;
   }
 
   /** False if every call just passes through. */
@@ -198,33 +251,18 @@ public final class GradScaler {
 
   /** What to save, after {@link #update()}: a pending overflow is not part of it. */
   public State state() {
-    return new State(scale, growthFactor, backoffFactor, growthInterval, growthTracker);
+    return new State(
+        schedule.scale(),
+        schedule.growthFactor,
+        schedule.backoffFactor,
+        schedule.growthInterval,
+        schedule.growthTracker);
   }
 
   /** Takes over a saved state. A disabled scaler ignores it. */
   public void load(State state) {
-    if (!enabled) {
-      return;
-    }
-    setScale(state.scale());
-    growthFactor = state.growthFactor();
-    backoffFactor = state.backoffFactor();
-    growthInterval = state.growthInterval();
-    growthTracker = state.growthTracker();
-  }
-
-  private void setScale(double value) {
-    if (Double.isFinite(value) && Math.abs(value) > Float.MAX_VALUE) {
-      throw new IllegalArgumentException(
-          "A scale of " + value + " does not fit a float32. Use a smaller one.");
-    }
-    scale = started ? (float) value : value;
-  }
-
-  private void requireStarted(String call) {
-    if (!started) {
-      throw new IllegalStateException(
-          call + "() came before any scaled loss. Call scale(loss) first.");
+    if (enabled) {
+      schedule.load(state);
     }
   }
 
@@ -235,6 +273,10 @@ public final class GradScaler {
     private double backoffFactor = 0.5;
     private int growthInterval = 2000;
     private boolean enabled = true;
+    private float minScale = Float.NEGATIVE_INFINITY;
+    private float maxScale = Float.POSITIVE_INFINITY;
+    private int hysteresis = 1;
+    private long maxConsecutiveSkips = Long.MAX_VALUE;
 
     private Builder() {}
 
@@ -268,19 +310,55 @@ public final class GradScaler {
       return this;
     }
 
+    /** Backoff stops here. By default it never does, and a run of NaN losses ruins the weights. */
+    public Builder minScale(double minScale) {
+      this.minScale = (float) minScale;
+      return this;
+    }
+
+    /** Growth stops here. By default it goes on while the scale is finite. */
+    public Builder maxScale(double maxScale) {
+      this.maxScale = (float) maxScale;
+      return this;
+    }
+
+    /** Backs off only from this many overflows in a row on; 1 by default. Each is still skipped. */
+    public Builder hysteresis(int hysteresis) {
+      this.hysteresis = hysteresis;
+      return this;
+    }
+
+    /** Makes {@code update()} throw {@link TooManySkipsException} at this many skips in a row. */
+    public Builder maxConsecutiveSkips(long maxConsecutiveSkips) {
+      this.maxConsecutiveSkips = maxConsecutiveSkips;
+      return this;
+    }
+
     /**
      * A new scaler.
      *
      * @throws IllegalArgumentException if it is enabled and a setting is out of range
      */
     public GradScaler build() {
-      if (enabled && !(growthFactor > 1)) {
-        throw new IllegalArgumentException("growthFactor must be above 1, not " + growthFactor);
+      require(growthFactor > 1, "growthFactor must be above 1, not " + growthFactor);
+      require(backoffFactor < 1, "backoffFactor must be below 1, not " + backoffFactor);
+      require(
+          minScale <= maxScale && !((float) initScale < minScale || (float) initScale > maxScale),
+          "initScale must lie between minScale and maxScale");
+      require(
+          hysteresis >= 1 && maxConsecutiveSkips >= 1,
+          "hysteresis and maxConsecutiveSkips must be at least 1");
+      return new GradScaler(
+          enabled,
+          new Schedule(
+              new State(enabled ? initScale : 1, growthFactor, backoffFactor, growthInterval, 0),
+              new Schedule.Guards(minScale, maxScale, hysteresis, maxConsecutiveSkips)));
+    }
+
+    private void require(boolean holds, String rule) {
+      if (enabled && !holds) {
+        throw new IllegalArgumentException(rule);
       }
-      if (enabled && !(backoffFactor < 1)) {
-        throw new IllegalArgumentException("backoffFactor must be below 1, not " + backoffFactor);
-      }
-      return new GradScaler(this);
     }
   }
 }

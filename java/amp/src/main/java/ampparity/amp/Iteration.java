@@ -1,11 +1,10 @@
 package ampparity.amp;
 
+import java.lang.ref.WeakReference;
 import java.util.ArrayList;
 import java.util.List;
-import java.util.Objects;
-import org.bytedeco.pytorch.Optimizer;
 
-/** How far each optimizer has come since the last update. */
+/** How far each optimizer has come since the last update, and whose last step was skipped. */
 final class Iteration {
   enum Stage {
     READY,
@@ -14,39 +13,41 @@ final class Iteration {
   }
 
   static final class Progress {
-    private final Optimizer optimizer;
+    private final Object optimizer;
     Stage stage = Stage.READY;
     Found found = Found.NOTHING;
 
-    private Progress(Optimizer optimizer) {
+    private Progress(Object optimizer) {
       this.optimizer = optimizer;
     }
   }
 
   private final List<Progress> optimizers = new ArrayList<>();
+  // Weak, since this outlasts the iteration, and must not keep a dropped model alive.
+  private final List<WeakReference<Object>> skipped = new ArrayList<>();
 
-  static Optimizer requireOpen(Optimizer optimizer) {
-    if (Objects.requireNonNull(optimizer, "optimizer").isNull()) {
-      throw new IllegalStateException(
-          "This optimizer is closed. Create it outside the PointerScope of a step.");
-    }
-    return optimizer;
-  }
-
-  /**
-   * Proxies of one optimizer share an address. It is read anew each time, since a closed
-   * optimizer's becomes 0 and the next one usually gets the old value.
-   */
-  Progress progressOf(Optimizer optimizer) {
-    long address = requireOpen(optimizer).address();
+  Progress progressOf(Target target) {
     for (Progress progress : optimizers) {
-      if (progress.optimizer.address() == address) {
+      if (target.is(progress.optimizer)) {
         return progress;
       }
     }
-    Progress progress = new Progress(optimizer);
+    Progress progress = new Progress(target.optimizer());
     optimizers.add(progress);
     return progress;
+  }
+
+  void noteStep(Target target, boolean wasSkipped) {
+    if (!skipped.isEmpty()) {
+      skipped.removeIf(entry -> entry.refersTo(null) || target.is(entry.get()));
+    }
+    if (wasSkipped) {
+      skipped.add(new WeakReference<>(target.optimizer()));
+    }
+  }
+
+  boolean wasSkipped(Target target) {
+    return skipped.stream().anyMatch(entry -> target.is(entry.get()));
   }
 
   Found worstFound() {

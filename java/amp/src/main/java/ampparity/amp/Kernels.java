@@ -5,6 +5,8 @@ import java.io.InputStream;
 import java.io.UncheckedIOException;
 import java.lang.ref.Reference;
 import java.nio.charset.StandardCharsets;
+import java.util.ArrayList;
+import java.util.List;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.CompilationUnit;
@@ -13,14 +15,13 @@ import org.bytedeco.pytorch.GenericList;
 import org.bytedeco.pytorch.GraphOptimizerEnabledGuard;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.IValueVector;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.NoGradGuard;
-import org.bytedeco.pytorch.Optimizer;
-import org.bytedeco.pytorch.OptimizerParamGroupVector;
 import org.bytedeco.pytorch.QualifiedName;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.ScalarTypeOptional;
+import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
-import org.bytedeco.pytorch.TensorList;
 import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
@@ -47,19 +48,44 @@ final class Kernels {
     }
   }
 
-  /**
-   * Checks and unscales in place. The walk over the parameters runs in TorchScript, since from Java
-   * each would cost several calls through JNI.
-   */
-  static Found unscale(Optimizer optimizer, float inverseScale) {
+  static Found unscale(Target target, float inverseScale) {
+    return run(target, inverseScale, false);
+  }
+
+  /** For a fused optimizer, which unscales by itself and so can take float16 gradients. */
+  static Found check(Target target) {
+    return run(target, 1, true);
+  }
+
+  static List<String> overflowedParameters(Module model) {
+    try (PointerScope scope = new PointerScope()) {
+      List<String> names = new ArrayList<>();
+      StringTensorDict parameters = model.named_parameters();
+      for (long i = 0; i < parameters.size(); i++) {
+        Tensor gradient = parameters.get(i).value().grad();
+        if (gradient.defined()
+            && !(gradient.is_sparse() ? gradient._values() : gradient)
+                .isfinite()
+                .all()
+                .item_bool()) {
+          names.add(parameters.get(i).key().getString(StandardCharsets.UTF_8));
+        }
+      }
+      return names;
+    }
+  }
+
+  /** The walk over the parameters runs in TorchScript: from Java each costs several JNI calls. */
+  private static Found run(Target target, float inverseScale, boolean takesHalf) {
     try (PointerScope scope = new PointerScope();
         NoGradGuard noGrad = new NoGradGuard();
         GraphOptimizerEnabledGuard asWritten = new GraphOptimizerEnabledGuard(false)) {
       IValueVector stack =
           new IValueVector(
               // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
-              new IValue(new GenericList((Pointer) parametersOf(optimizer))),
+              new IValue(new GenericList((Pointer) target.parameters())),
               new IValue((double) inverseScale),
+              new IValue(takesHalf),
               new IValue((long) ScalarType.Undefined.value));
       UNSCALE.run(stack);
       return switch ((int) stack.get(0).toInt()) {
@@ -72,24 +98,8 @@ final class Kernels {
                     + " ones. Keep the parameters in float32.");
       };
     } finally {
-      Reference.reachabilityFence(optimizer);
+      Reference.reachabilityFence(target);
     }
-  }
-
-  static void step(Optimizer optimizer) {
-    try (PointerScope scope = new PointerScope()) {
-      optimizer.step();
-    }
-  }
-
-  /** Of all groups: {@code Optimizer.parameters()} covers only the first. */
-  private static TensorList parametersOf(Optimizer optimizer) {
-    TensorList parameters = new TensorList();
-    OptimizerParamGroupVector groups = optimizer.param_groups();
-    for (long i = 0, count = groups.size(); i < count; i++) {
-      parameters.append(new TensorList(groups.get(i).params()));
-    }
-    return parameters;
   }
 
   private static Function compile(String name) {

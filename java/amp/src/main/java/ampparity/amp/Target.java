@@ -1,0 +1,82 @@
+package ampparity.amp;
+
+import java.util.Objects;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Optimizer;
+import org.bytedeco.pytorch.OptimizerParamGroupVector;
+import org.bytedeco.pytorch.TensorList;
+
+/** Either kind of optimizer, as the scaler needs it. */
+sealed interface Target {
+  /** The object that the user holds. */
+  Object optimizer();
+
+  /** Whether the other object stands for the same optimizer. */
+  boolean is(Object other);
+
+  /** Of all groups, in a list that joins the current scope. */
+  TensorList parameters();
+
+  void step();
+
+  /** One of libtorch's. */
+  record Stock(Optimizer optimizer) implements Target {
+    public Stock {
+      if (Objects.requireNonNull(optimizer, "optimizer").isNull()) {
+        throw new IllegalStateException(
+            "This optimizer is closed. Create it outside the PointerScope of a step.");
+      }
+    }
+
+    /**
+     * Proxies of one optimizer share an address. It is read anew each time, since a closed
+     * optimizer's becomes 0 and the next one usually gets the old value.
+     */
+    @Override
+    public boolean is(Object other) {
+      return other instanceof Optimizer proxy && proxy.address() == optimizer.address();
+    }
+
+    /** {@code Optimizer.parameters()} would cover only the first group. */
+    @Override
+    public TensorList parameters() {
+      OptimizerParamGroupVector groups = optimizer.param_groups();
+      long count = groups.size();
+      TensorList parameters =
+          count == 0 ? new TensorList() : new TensorList(groups.get(0).params());
+      for (long i = 1; i < count; i++) {
+        parameters.append(new TensorList(groups.get(i).params()));
+      }
+      return parameters;
+    }
+
+    @Override
+    public void step() {
+      try (PointerScope scope = new PointerScope()) {
+        optimizer.step();
+      }
+    }
+  }
+
+  /** One written in Java. */
+  record Custom(JavaOptimizer optimizer) implements Target {
+    public Custom {
+      Objects.requireNonNull(optimizer, "optimizer");
+    }
+
+    @Override
+    public boolean is(Object other) {
+      return other == optimizer;
+    }
+
+    @Override
+    public TensorList parameters() {
+      return new TensorList(optimizer.parameters());
+    }
+
+    @Override
+    public void step() {
+      optimizer.step();
+    }
+  }
+}

@@ -1,0 +1,25 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<project xmlns="http://maven.apache.org/POM/4.0.0">
+  <modelVersion>4.0.0</modelVersion>
+  <parent>
+    <groupId>ampparity</groupId>
+    <artifactId>amp-parity</artifactId>
+    <version>0.1.0</version>
+    <relativePath>../../pom.xml</relativePath>
+  </parent>
+  <artifactId>javacpp-amp-training</artifactId>
+  <description>Optimizers, batches, checkpoints and data parallelism that equal Python's</description>
+
+  <dependencies>
+    <dependency>
+      <groupId>ampparity</groupId>
+      <artifactId>javacpp-amp</artifactId>
+      <version>${project.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>com.google.code.gson</groupId>
+      <artifactId>gson</artifactId>
+      <version>${gson.version}</version>
+    </dependency>
+  </dependencies>
+</project>

@@ -1,0 +1,195 @@
+package ampparity.training;
+
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.function.Function;
+import java.util.stream.Collectors;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.IValue;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.global.torch;
+
+/** Python's Adam and AdamW. libtorch's C++ ones update the mean in another way, and drift. */
+public final class Adam extends ExactOptimizer<Adam.Options> {
+  private static final String MEAN = "exp_avg";
+  private static final String SQUARE = "exp_avg_sq";
+  private static final String PEAK = "max_exp_avg_sq";
+
+  private final boolean fused;
+
+  /**
+   * Python's options, but for the learning rate.
+   *
+   * @param beta1 the decay of the mean
+   * @param beta2 the decay of the mean square
+   * @param eps added to the denominator
+   * @param weightDecay the L2 penalty, or the decay if decoupled
+   * @param decoupled true for AdamW
+   * @param amsgrad whether the largest mean square so far is used
+   */
+  public record Options(
+      double beta1,
+      double beta2,
+      double eps,
+      double weightDecay,
+      boolean decoupled,
+      boolean amsgrad) {
+    /** Checks the ranges. */
+    public Options {
+      if (!(0 <= beta1 && beta1 < 1 && 0 <= beta2 && beta2 < 1)) {
+        throw new IllegalArgumentException("The betas must be 0 or more, and below 1.");
+      }
+      requireNotNegative("eps", eps);
+      requireNotNegative("weightDecay", weightDecay);
+    }
+
+    /** The defaults of {@code torch.optim.Adam}. */
+    public static Options adam() {
+      return new Options(0.9, 0.999, 1e-8, 0, false, false);
+    }
+
+    /** The defaults of {@code torch.optim.AdamW}. */
+    public static Options adamW() {
+      return new Options(0.9, 0.999, 1e-8, 0.01, true, false);
+    }
+
+    /** A copy with this changed. */
+    public Options withBetas(double beta1, double beta2) {
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+    }
+
+    /** A copy with this changed. */
+    public Options withEps(double eps) {
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+    }
+
+    /** A copy with this changed. */
+    public Options withWeightDecay(double weightDecay) {
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+    }
+
+    /** A copy with this changed. */
+    public Options withAmsgrad(boolean amsgrad) {
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+    }
+  }
+
+  /** With one group, and Python's defaults. */
+  public Adam(TensorVector parameters, double learningRate) {
+    this(parameters, learningRate, Options.adam());
+  }
+
+  /** With one group. */
+  public Adam(TensorVector parameters, double learningRate, Options options) {
+    this(parameters, learningRate, options, false);
+  }
+
+  private Adam(TensorVector parameters, double learningRate, Options options, boolean fused) {
+    this.fused = fused;
+    addGroup(parameters, learningRate, options);
+  }
+
+  /** As Python's {@code fused=True}: several times quicker, and with other bits than unfused. */
+  public static Adam fused(TensorVector parameters, double learningRate, Options options) {
+    return new Adam(parameters, learningRate, options, true);
+  }
+
+  @Override
+  public boolean isFused() {
+    return fused;
+  }
+
+  @Override
+  public void stepScaled(Float scale, boolean overflow) {
+    if (!fused) {
+      throw new UnsupportedOperationException("This optimizer is not fused. Use Adam.fused.");
+    }
+    forEachGroup((slots, rate, options) -> stepFused(slots, rate, options, scale, overflow));
+  }
+
+  @Override
+  Set<String> stateNames(Options options) {
+    return options.amsgrad()
+        ? Set.of(Slot.STEP, MEAN, SQUARE, PEAK)
+        : Set.of(Slot.STEP, MEAN, SQUARE);
+  }
+
+  @Override
+  void step(List<Slot> slots, double learningRate, Options options) {
+    if (fused) {
+      stepFused(slots, learningRate, options, null, false);
+      return;
+    }
+    requireDense(slots);
+    Scalar one = new Scalar(1);
+    Scalar meanWeight = new Scalar(1 - options.beta1());
+    Scalar squareDecay = new Scalar(options.beta2());
+    Scalar squareWeight = new Scalar(1 - options.beta2());
+    Scalar eps = new Scalar(options.eps());
+    Map<Float, Correction> corrections = new HashMap<>();
+    for (Slot slot : slots) {
+      Correction correction =
+          corrections.computeIfAbsent(
+              slot.steps(false).add_(one).item_float(),
+              step -> Correction.at(step, learningRate, options));
+      // A scope for each parameter, or a whole model's worth of temporaries would pile up.
+      try (PointerScope scope = new PointerScope()) {
+        if (options.decoupled() && options.weightDecay() != 0) {
+          slot.parameter.mul_(new Scalar(1 - learningRate * options.weightDecay()));
+        }
+        Tensor gradient = decayed(slot, options.decoupled() ? 0 : options.weightDecay());
+        Tensor mean = slot.get(MEAN).lerp_(gradient, meanWeight);
+        Tensor square =
+            slot.get(SQUARE).mul_(squareDecay).addcmul_(gradient, gradient, squareWeight);
+        if (options.amsgrad()) {
+          square = slot.get(PEAK).copy_(torch.maximum(slot.get(PEAK), square));
+        }
+        Tensor denominator = square.sqrt().div_(correction.root()).add_(eps);
+        slot.parameter.addcdiv_(mean, denominator, correction.stepSize());
+      }
+    }
+  }
+
+  private record Correction(Scalar stepSize, Scalar root) {
+    static Correction at(double step, double learningRate, Options options) {
+      return new Correction(
+          new Scalar(-(learningRate / (1 - Script.power(options.beta1(), step)))),
+          new Scalar(Script.power(1 - Script.power(options.beta2(), step), 0.5)));
+    }
+  }
+
+  private void stepFused(
+      List<Slot> slots, double learningRate, Options options, Float scale, boolean overflow) {
+    requireDense(slots);
+    for (List<Slot> alike : slots.stream().collect(Collectors.groupingBy(Adam::kindOf)).values()) {
+      Script.FUSED_ADAM.run(
+          listOf(alike, slot -> slot.parameter),
+          listOf(alike, slot -> slot.parameter.grad()),
+          listOf(alike, slot -> slot.get(MEAN)),
+          listOf(alike, slot -> slot.get(SQUARE)),
+          listOf(options.amsgrad() ? alike : List.of(), slot -> slot.get(PEAK)),
+          listOf(alike, slot -> slot.steps(true)),
+          new IValue(learningRate),
+          new IValue(options.beta1()),
+          new IValue(options.beta2()),
+          new IValue(options.weightDecay()),
+          new IValue(options.eps()),
+          new IValue(options.decoupled()),
+          scale == null ? new IValue() : new IValue(scale.doubleValue()),
+          new IValue(overflow));
+    }
+  }
+
+  /** The kernel takes one device and dtype at a time. */
+  private static List<Byte> kindOf(Slot slot) {
+    return List.of(slot.parameter.device().index(), slot.parameter.scalar_type().value);
+  }
+
+  private static IValue listOf(List<Slot> slots, Function<Slot, Tensor> part) {
+    return Script.list(new TensorVector(slots.stream().map(part).toArray(Tensor[]::new)));
+  }
+}

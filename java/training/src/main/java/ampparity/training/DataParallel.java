@@ -1,0 +1,150 @@
+package ampparity.training;
+
+import java.lang.ref.Reference;
+import java.time.Duration;
+import java.util.List;
+import java.util.Map;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.javacpp.SizeTPointer;
+import org.bytedeco.javacpp.chrono.Milliseconds;
+import org.bytedeco.pytorch.NoGradGuard;
+import org.bytedeco.pytorch.PrefixStore;
+import org.bytedeco.pytorch.ProcessGroupGloo;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Store;
+import org.bytedeco.pytorch.TCPStore;
+import org.bytedeco.pytorch.TCPStoreOptions;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.Work;
+
+/**
+ * One rank of a data-parallel run, on libtorch's Gloo process group. Python ranks that call {@code
+ * init_process_group("gloo")} can be among the others.
+ *
+ * <p>Average the gradients before the scaler sees them. An overflow on any rank then reaches all,
+ * so they agree on every skip and every scale.
+ */
+public final class DataParallel implements AutoCloseable {
+  private final int rank;
+  private final int size;
+  private final ProcessGroupGloo group;
+
+  private DataParallel(int rank, int size, ProcessGroupGloo group) {
+    this.rank = rank;
+    this.size = size;
+    this.group = group;
+  }
+
+  /**
+   * Joins the run that {@code torchrun}'s variables describe: RANK, WORLD_SIZE, MASTER_ADDR and
+   * MASTER_PORT, and GLOO_SOCKET_IFNAME if it is set. Without WORLD_SIZE, this is the only rank.
+   *
+   * @param environment usually {@code System.getenv()}
+   * @param timeout how long to wait for the others, now and in each exchange
+   */
+  public static DataParallel join(Map<String, String> environment, Duration timeout) {
+    int size =
+        environment.containsKey("WORLD_SIZE") ? number(environment, "WORLD_SIZE", 1, 65536) : 1;
+    if (size == 1) {
+      return new DataParallel(0, 1, null);
+    }
+    int rank = number(environment, "RANK", 0, size - 1);
+    int port = number(environment, "MASTER_PORT", 1, 65535);
+    String host = text(environment, "MASTER_ADDR");
+    try (PointerScope scope = new PointerScope()) {
+      Milliseconds patience = new Milliseconds(timeout.toMillis());
+      boolean agentServes = "True".equals(environment.get("TORCHELASTIC_USE_AGENT_STORE"));
+      TCPStoreOptions meeting = new TCPStoreOptions().port((short) port).timeout(patience);
+      meeting.isServer(rank == 0 && !agentServes).useLibUV(false);
+      meeting.numWorkers(new SizeTPointer(1).put(size));
+      Store store = new TCPStore(host, meeting);
+      for (String prefix : List.of("default_pg", "0/", "cpu/")) { // as Python's default group
+        store = new PrefixStore(prefix, store);
+      }
+      ProcessGroupGloo.Options options = ProcessGroupGloo.Options.create(patience);
+      String nic = environment.get("GLOO_SOCKET_IFNAME");
+      options
+          .devices()
+          .push_back(
+              nic == null
+                  ? ProcessGroupGloo.createDefaultDevice()
+                  : ProcessGroupGloo.createDeviceForInterface(nic));
+      return new DataParallel(
+          rank, size, new ProcessGroupGloo(store, rank, size, options).retainReference());
+    } catch (RuntimeException e) {
+      throw failure(
+          rank,
+          "could not join the others at " + host + ":" + port,
+          "Start all " + size + " ranks",
+          e);
+    }
+  }
+
+  /** From 0. */
+  public int rank() {
+    return rank;
+  }
+
+  /** How many ranks there are. */
+  public int size() {
+    return size;
+  }
+
+  /**
+   * Sums each gradient over the ranks, then divides it by their number. The same parameters must
+   * have a gradient on every rank.
+   *
+   * @throws IllegalStateException if a rank has died, or is silent for the timeout
+   */
+  public void averageGradients(TensorVector parameters) {
+    if (size == 1) {
+      return;
+    }
+    if (group.isNull()) {
+      throw new IllegalStateException("This rank is closed. Close it after the last step.");
+    }
+    try (PointerScope scope = new PointerScope();
+        NoGradGuard noGrad = new NoGradGuard()) {
+      List<Tensor> gradients = Gradients.of(parameters);
+      List<Work> sums = gradients.stream().map(g -> group.allreduce(new TensorVector(g))).toList();
+      sums.forEach(Work::_wait);
+      gradients.forEach(gradient -> gradient.div_(new Scalar(size)));
+    } catch (RuntimeException e) {
+      throw failure(rank, "lost another rank", "Restart all ranks from the last checkpoint", e);
+    } finally {
+      Reference.reachabilityFence(parameters);
+    }
+  }
+
+  @Override
+  public void close() {
+    if (group != null) {
+      group.close();
+    }
+  }
+
+  private static IllegalStateException failure(int rank, String what, String fix, Exception cause) {
+    String reason = String.valueOf(cause.getMessage()).lines().findFirst().orElse("");
+    return new IllegalStateException(
+        "Rank " + rank + " " + what + ". " + fix + ". (" + reason + ")", cause);
+  }
+
+  private static String text(Map<String, String> environment, String name) {
+    String value = environment.getOrDefault(name, "").strip();
+    if (value.isEmpty()) {
+      throw new IllegalArgumentException(name + " is not set. Set it, or launch with torchrun.");
+    }
+    return value;
+  }
+
+  private static int number(Map<String, String> environment, String name, int least, int most) {
+    String value = text(environment, name);
+    int number = value.matches("\\d{1,6}") ? Integer.parseInt(value) : -1;
+    if (number < least || number > most) {
+      throw new IllegalArgumentException(
+          name + " must be from " + least + " to " + most + ", not " + value);
+    }
+    return number;
+  }
+}

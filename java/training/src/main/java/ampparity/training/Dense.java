@@ -1,0 +1,21 @@
+package ampparity.training;
+
+import org.bytedeco.pytorch.LinearImpl;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorOptional;
+import org.bytedeco.pytorch.global.torch;
+
+/** Python's {@code nn.Linear}. {@code LinearImpl} rounds differently on inputs of 3 dimensions. */
+public final class Dense extends LinearImpl {
+  /** With a bias. */
+  public Dense(long inputs, long outputs) {
+    super(inputs, outputs);
+  }
+
+  @Override
+  public Tensor forward(Tensor input) {
+    try (TensorOptional bias = new TensorOptional(bias())) {
+      return torch.linear(input, weight(), bias);
+    }
+  }
+}

@@ -1,0 +1,164 @@
+package ampparity.training;
+
+import ampparity.amp.JavaOptimizer;
+import java.lang.ref.Reference;
+import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.List;
+import java.util.Objects;
+import java.util.Set;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.NoGradGuard;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+
+/**
+ * An optimizer that does Python's operations in Python's order, and so gets its bits; and whose
+ * state a {@link Checkpoint} can read. It outlives any {@code PointerScope}, until it is closed.
+ *
+ * <p>Python's order is that of its default on the CPU, which is {@code foreach=False} elsewhere.
+ *
+ * @param <O> the options of one parameter group
+ */
+public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoCloseable
+    permits Adam, RmsProp, Sgd {
+  static final class Group<O> {
+    final List<Slot> slots = new ArrayList<>();
+    final O options;
+    double learningRate;
+
+    private Group(double learningRate, O options) {
+      this.learningRate = learningRate;
+      this.options = options;
+    }
+  }
+
+  private final List<Group<O>> groups = new ArrayList<>();
+  private final Set<Long> held = new HashSet<>();
+  private final TensorVector parameters;
+
+  ExactOptimizer() {
+    try (PointerScope scope = new PointerScope()) {
+      parameters = new TensorVector().retainReference();
+    }
+  }
+
+  /**
+   * Adds a parameter group. The optimizer keeps handles of its own, so the vector may be closed.
+   *
+   * @throws IllegalArgumentException if it has one of the parameters already
+   */
+  public final void addGroup(TensorVector added, double learningRate, O options) {
+    requireOpen();
+    requireNotNegative("The learning rate", learningRate);
+    Group<O> group = new Group<>(learningRate, Objects.requireNonNull(options, "options"));
+    try (PointerScope scope = new PointerScope()) {
+      Tensor[] tensors = added.get();
+      Set<Long> identities = new HashSet<>();
+      for (Tensor tensor : tensors) {
+        long identity = tensor.unsafeGetTensorImpl().address();
+        if (held.contains(identity) || !identities.add(identity)) {
+          throw new IllegalArgumentException("A parameter is listed twice. Give each only once.");
+        }
+      }
+      held.addAll(identities);
+      for (Tensor tensor : tensors) {
+        group.slots.add(new Slot(tensor));
+        parameters.push_back(tensor);
+      }
+    } finally {
+      Reference.reachabilityFence(added);
+    }
+    groups.add(group);
+  }
+
+  /** The learning rate of a group, by the order in which they were added. */
+  public final double getLearningRate(int group) {
+    return groups.get(group).learningRate;
+  }
+
+  /** For schedules. */
+  public final void setLearningRate(int group, double learningRate) {
+    groups.get(group).learningRate = requireNotNegative("The learning rate", learningRate);
+  }
+
+  /** Takes away every gradient. */
+  public final void zeroGrad() {
+    slots().forEach(slot -> slot.parameter.mutable_grad().reset());
+  }
+
+  @Override
+  public final TensorVector parameters() {
+    requireOpen();
+    return parameters;
+  }
+
+  @Override
+  public final void step() {
+    forEachGroup(this::step);
+  }
+
+  /** Frees the state. The parameters stay the model's. Closing again does nothing. */
+  @Override
+  public final void close() {
+    if (!parameters.isNull()) {
+      slots().forEach(Slot::close);
+      parameters.close();
+    }
+  }
+
+  /** Updates the slots, all of which have a gradient. A scope is open, and autograd is off. */
+  abstract void step(List<Slot> slots, double learningRate, O options);
+
+  /** What a parameter of such a group has once it has been stepped. */
+  abstract Set<String> stateNames(O options);
+
+  interface GroupStep<O> {
+    void apply(List<Slot> slots, double learningRate, O options);
+  }
+
+  final void forEachGroup(GroupStep<O> step) {
+    try (PointerScope scope = new PointerScope();
+        NoGradGuard noGrad = new NoGradGuard()) {
+      for (Group<O> group : groups()) {
+        List<Slot> active = group.slots.stream().filter(s -> s.parameter.grad().defined()).toList();
+        step.apply(active, group.learningRate, group.options);
+      }
+    }
+  }
+
+  final List<Group<O>> groups() {
+    requireOpen();
+    return groups;
+  }
+
+  final List<Slot> slots() {
+    return groups().stream().flatMap(group -> group.slots.stream()).toList();
+  }
+
+  final void requireDense(List<Slot> slots) {
+    if (slots.stream().anyMatch(slot -> slot.parameter.grad().is_sparse())) {
+      throw new IllegalArgumentException(
+          getClass().getSimpleName() + " takes no sparse gradients. Use Sgd for those parameters.");
+    }
+  }
+
+  static Tensor decayed(Slot slot, double weightDecay) {
+    Tensor gradient = slot.parameter.grad();
+    return weightDecay == 0 ? gradient : gradient.add(slot.parameter, new Scalar(weightDecay));
+  }
+
+  static double requireNotNegative(String name, double value) {
+    if (!(value >= 0)) {
+      throw new IllegalArgumentException(name + " must be 0 or more, not " + value);
+    }
+    return value;
+  }
+
+  private void requireOpen() {
+    if (parameters.isNull()) {
+      throw new IllegalStateException("This optimizer is closed. Close it after the last step.");
+    }
+  }
+}

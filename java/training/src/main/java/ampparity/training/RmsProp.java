@@ -1,0 +1,112 @@
+package ampparity.training;
+
+import java.util.HashSet;
+import java.util.List;
+import java.util.Set;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+
+/** Python's RMSprop. */
+public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
+  private static final String SQUARE = "square_avg";
+  private static final String MEAN = "grad_avg";
+  private static final String VELOCITY = "momentum_buffer";
+
+  /**
+   * Python's options, but for the learning rate.
+   *
+   * @param alpha the decay of the mean square
+   * @param eps added to the denominator
+   * @param weightDecay the L2 penalty
+   * @param momentum the decay of the velocity, or 0 for none
+   * @param centered whether the variance stands in for the mean square
+   */
+  public record Options(
+      double alpha, double eps, double weightDecay, double momentum, boolean centered) {
+    /** Checks the ranges. */
+    public Options {
+      requireNotNegative("alpha", alpha);
+      requireNotNegative("eps", eps);
+      requireNotNegative("weightDecay", weightDecay);
+      requireNotNegative("momentum", momentum);
+    }
+
+    /** The defaults of {@code torch.optim.RMSprop}. */
+    public static Options defaults() {
+      return new Options(0.99, 1e-8, 0, 0, false);
+    }
+
+    /** A copy with this changed. */
+    public Options withAlpha(double alpha) {
+      return new Options(alpha, eps, weightDecay, momentum, centered);
+    }
+
+    /** A copy with this changed. */
+    public Options withEps(double eps) {
+      return new Options(alpha, eps, weightDecay, momentum, centered);
+    }
+
+    /** A copy with this changed. */
+    public Options withWeightDecay(double weightDecay) {
+      return new Options(alpha, eps, weightDecay, momentum, centered);
+    }
+
+    /** A copy with this changed. */
+    public Options withMomentum(double momentum) {
+      return new Options(alpha, eps, weightDecay, momentum, centered);
+    }
+
+    /** A copy with this changed. */
+    public Options withCentered(boolean centered) {
+      return new Options(alpha, eps, weightDecay, momentum, centered);
+    }
+  }
+
+  /** With one group, and Python's defaults. */
+  public RmsProp(TensorVector parameters, double learningRate) {
+    this(parameters, learningRate, Options.defaults());
+  }
+
+  /** With one group. */
+  public RmsProp(TensorVector parameters, double learningRate, Options options) {
+    addGroup(parameters, learningRate, options);
+  }
+
+  @Override
+  Set<String> stateNames(Options options) {
+    Set<String> names = new HashSet<>(Set.of(Slot.STEP, SQUARE));
+    names.addAll(options.centered() ? Set.of(MEAN) : Set.of());
+    names.addAll(options.momentum() > 0 ? Set.of(VELOCITY) : Set.of());
+    return names;
+  }
+
+  @Override
+  void step(List<Slot> slots, double learningRate, Options options) {
+    requireDense(slots);
+    Scalar one = new Scalar(1);
+    Scalar decay = new Scalar(options.alpha());
+    Scalar weight = new Scalar(1 - options.alpha());
+    Scalar eps = new Scalar(options.eps());
+    Scalar stepSize = new Scalar(-learningRate);
+    for (Slot slot : slots) {
+      try (PointerScope scope = new PointerScope()) {
+        slot.steps(false).add_(one);
+        Tensor gradient = decayed(slot, options.weightDecay());
+        Tensor square = slot.get(SQUARE).mul_(decay).addcmul_(gradient, gradient, weight);
+        if (options.centered()) {
+          Tensor mean = slot.get(MEAN).lerp_(gradient, weight);
+          square = square.addcmul(mean, mean, new Scalar(-1));
+        }
+        Tensor denominator = square.sqrt().add_(eps);
+        if (options.momentum() > 0) {
+          Tensor velocity = slot.get(VELOCITY).mul_(new Scalar(options.momentum()));
+          slot.parameter.add_(velocity.addcdiv_(gradient, denominator), stepSize);
+        } else {
+          slot.parameter.addcdiv_(gradient, denominator, stepSize);
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,220 @@
+package ampparity.training;
+
+import com.google.gson.JsonArray;
+import com.google.gson.JsonElement;
+import com.google.gson.JsonObject;
+import com.google.gson.JsonParser;
+import java.io.IOException;
+import java.nio.ByteBuffer;
+import java.nio.ByteOrder;
+import java.nio.channels.FileChannel;
+import java.nio.charset.CharacterCodingException;
+import java.nio.charset.StandardCharsets;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Comparator;
+import java.util.HashMap;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.MemoryFormatOptional;
+import org.bytedeco.pytorch.ScalarTypeOptional;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorOptions;
+import org.bytedeco.pytorch.global.torch;
+
+/** A safetensors file whose header and checksum hold. No size in it is believed unchecked. */
+final class SafetensorsReader implements AutoCloseable {
+  static final String METADATA = "__metadata__";
+
+  private static final long LARGEST_HEADER = 1 << 25;
+  private static final int MOST_DIMENSIONS = 64;
+
+  record Entry(StoredType type, List<Long> shape, long start, long end) {
+    long[] sizes() {
+      return shape.stream().mapToLong(Long::longValue).toArray();
+    }
+  }
+
+  private final Path path;
+  private final FileChannel file;
+  private final Map<String, Entry> entries = new LinkedHashMap<>();
+  private final Map<String, String> metadata = new HashMap<>();
+
+  private SafetensorsReader(Path path, FileChannel file) {
+    this.path = path;
+    this.file = file;
+  }
+
+  static SafetensorsReader open(Path path) throws IOException {
+    if (!Files.isRegularFile(path)) {
+      throw new CheckpointException(path, "is not there, or is no file. Check the path.");
+    }
+    SafetensorsReader reader = new SafetensorsReader(path, FileChannel.open(path));
+    try {
+      reader.check();
+      return reader;
+    } catch (IOException | RuntimeException e) {
+      reader.close();
+      throw e;
+    }
+  }
+
+  Map<String, Entry> entries() {
+    return entries;
+  }
+
+  Map<String, String> metadata() {
+    return metadata;
+  }
+
+  /** A new tensor on the CPU, in the current scope. */
+  Tensor read(Entry entry) throws IOException {
+    TensorOptions options = new TensorOptions().dtype(new ScalarTypeOptional(entry.type().dtype));
+    Tensor tensor =
+        torch.empty(
+            new long[] {(entry.end() - entry.start()) / entry.type().bytes},
+            options,
+            new MemoryFormatOptional());
+    fill(tensor, entry);
+    return entry.shape().isEmpty() ? tensor.squeeze() : tensor.view(entry.sizes());
+  }
+
+  /** Straight into its memory where that can be done. Its shape is the entry's. */
+  void readInto(Tensor target, Entry entry) throws IOException {
+    try (PointerScope scope = new PointerScope()) {
+      if (target.is_cpu() && target.is_contiguous() && StoredType.of(target) == entry.type()) {
+        fill(target, entry);
+      } else {
+        target.detach().copy_(read(entry));
+      }
+    }
+  }
+
+  @Override
+  public void close() throws IOException {
+    file.close();
+  }
+
+  private void fill(Tensor tensor, Entry entry) throws IOException {
+    long position = entry.start();
+    for (ByteBuffer piece : TensorBytes.of(tensor)) {
+      position += fill(piece, position).limit();
+    }
+  }
+
+  private ByteBuffer fill(ByteBuffer buffer, long position) throws IOException {
+    while (buffer.hasRemaining()) {
+      if (file.read(buffer, position + buffer.position()) < 0) {
+        throw damaged("is truncated");
+      }
+    }
+    return buffer;
+  }
+
+  private void check() throws IOException {
+    byte[] header = readHeader();
+    try {
+      String json = StandardCharsets.UTF_8.newDecoder().decode(ByteBuffer.wrap(header)).toString();
+      parse(JsonParser.parseString(json).getAsJsonObject(), Long.BYTES + (long) header.length);
+    } catch (CharacterCodingException | RuntimeException malformed) {
+      throw damaged("has a malformed header");
+    }
+    checkLayout(Long.BYTES + (long) header.length);
+    if (metadata.containsKey(Checksum.KEY)) {
+      long position = Checksum.position(header);
+      if (position < 0 || !Checksum.of(file, position).equals(metadata.get(Checksum.KEY))) {
+        throw damaged("fails its checksum");
+      }
+    }
+  }
+
+  private byte[] readHeader() throws IOException {
+    if (file.size() == 0) {
+      throw damaged("is empty");
+    }
+    ByteBuffer start = fill(ByteBuffer.allocate(Long.BYTES + 1).order(ByteOrder.LITTLE_ENDIAN), 0);
+    long length = start.getLong(0);
+    boolean isJson = start.get(Long.BYTES) == '{';
+    boolean isZip = start.getInt(0) == 0x04034b50;
+    boolean isPickle = start.get(0) == (byte) 0x80 && start.get(1) >= 2 && start.get(1) <= 5;
+    if (!isJson && (isZip || isPickle)) {
+      throw new CheckpointException(
+          path,
+          "looks like a torch.save file. Convert it: amp-parity convert "
+              + path
+              + " OUT.safetensors");
+    }
+    if (!isJson) {
+      throw new CheckpointException(path, "is not a safetensors file. Check the path.");
+    }
+    if (length < 0 || length > LARGEST_HEADER) {
+      throw damaged(
+          "claims a header of "
+              + Long.toUnsignedString(length)
+              + " bytes, over the limit of 32 MiB");
+    }
+    return fill(ByteBuffer.allocate((int) length), Long.BYTES).array();
+  }
+
+  /** Throws an unchecked exception at anything of the wrong type or out of range. */
+  private void parse(JsonObject header, long dataStart) {
+    for (Map.Entry<String, JsonElement> member : header.entrySet()) {
+      JsonObject fields = member.getValue().getAsJsonObject();
+      if (member.getKey().equals(METADATA)) {
+        fields
+            .asMap()
+            .forEach((key, value) -> metadata.put(key, value.getAsJsonPrimitive().getAsString()));
+      } else {
+        List<Long> offsets = counts(fields.getAsJsonArray("data_offsets"));
+        entries.put(
+            member.getKey(),
+            new Entry(
+                StoredType.valueOf(fields.getAsJsonPrimitive("dtype").getAsString()),
+                counts(fields.getAsJsonArray("shape")),
+                Math.addExact(dataStart, offsets.get(0)),
+                Math.addExact(dataStart, offsets.get(1))));
+      }
+    }
+  }
+
+  private static List<Long> counts(JsonArray array) {
+    List<Long> counts =
+        array.asList().stream()
+            .map(n -> Long.valueOf(n.getAsJsonPrimitive().getAsString()))
+            .toList();
+    if (counts.size() > MOST_DIMENSIONS || counts.stream().anyMatch(count -> count < 0)) {
+      throw new IllegalArgumentException();
+    }
+    return counts;
+  }
+
+  /** The tensors tile the data exactly, so none can be larger than the file. */
+  private void checkLayout(long dataStart) throws IOException {
+    List<Entry> inOrder = new ArrayList<>(entries.values());
+    inOrder.sort(Comparator.comparingLong(Entry::start).thenComparingLong(Entry::end));
+    long end = dataStart;
+    for (Entry entry : inOrder) {
+      // In double, where an absurd shape cannot wrap around to a plausible size.
+      double bytes =
+          entry.shape().stream().mapToDouble(n -> n).reduce(entry.type().bytes, (a, b) -> a * b);
+      if (entry.start() != end || bytes != entry.end() - entry.start()) {
+        throw damaged("claims sizes that do not add up, such as the shape " + entry.shape());
+      }
+      end = entry.end();
+    }
+    if (end != file.size()) {
+      throw damaged(
+          (end > file.size() ? "is truncated: it has " : "has ")
+              + file.size()
+              + " bytes, where its header claims "
+              + end);
+    }
+  }
+
+  private CheckpointException damaged(String cause) {
+    return new CheckpointException(path, cause + ". Use an earlier checkpoint, or copy it again.");
+  }
+}

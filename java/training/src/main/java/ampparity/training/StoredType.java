@@ -1,0 +1,37 @@
+package ampparity.training;
+
+import java.util.Arrays;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/** The dtypes of a safetensors file, by its names for them. */
+enum StoredType {
+  F64(ScalarType.Double, 8),
+  F32(ScalarType.Float, 4),
+  F16(ScalarType.Half, 2),
+  BF16(ScalarType.BFloat16, 2),
+  I64(ScalarType.Long, 8),
+  I32(ScalarType.Int, 4),
+  I16(ScalarType.Short, 2),
+  I8(ScalarType.Char, 1),
+  U8(ScalarType.Byte, 1),
+  BOOL(ScalarType.Bool, 1);
+
+  @SuppressWarnings("ImmutableEnumChecker") // nobody assigns to its value
+  final ScalarType dtype;
+
+  final int bytes;
+
+  StoredType(ScalarType dtype, int bytes) {
+    this.dtype = dtype;
+    this.bytes = bytes;
+  }
+
+  static StoredType of(Tensor tensor) {
+    ScalarType dtype = tensor.scalar_type();
+    return Arrays.stream(values())
+        .filter(type -> type.dtype.value == dtype.value)
+        .findFirst()
+        .orElseThrow(() -> new IllegalArgumentException(dtype + " tensors cannot be stored."));
+  }
+}

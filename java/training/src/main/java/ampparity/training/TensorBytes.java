@@ -1,0 +1,34 @@
+package ampparity.training;
+
+import java.nio.ByteBuffer;
+import java.util.ArrayList;
+import java.util.List;
+import org.bytedeco.javacpp.BytePointer;
+import org.bytedeco.pytorch.Tensor;
+
+/** A tensor's own memory as buffers, in pieces since one buffer holds less than 2 GB. */
+final class TensorBytes {
+  private static final long PIECE = 1 << 24;
+
+  private TensorBytes() {}
+
+  /** The tensor is contiguous, on the CPU, and outlives the buffers. */
+  static List<ByteBuffer> of(Tensor tensor) {
+    List<ByteBuffer> pieces = new ArrayList<>();
+    long size = tensor.nbytes();
+    for (long start = 0; start < size; start += PIECE) {
+      long end = Math.min(size, start + PIECE);
+      // A pointer of its own for each piece, since a buffer starts at the pointer's address.
+      pieces.add(new Window(tensor.data_ptr().address() + start, end - start).asByteBuffer());
+    }
+    return pieces;
+  }
+
+  private static final class Window extends BytePointer {
+    Window(long start, long length) {
+      address = start;
+      limit = length;
+      capacity = length;
+    }
+  }
+}

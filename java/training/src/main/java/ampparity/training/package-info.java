@@ -1,0 +1,2 @@
+/** What a Java training run needs beside AMP to be the Python run, bit for bit. */
+package ampparity.training;

@@ -1,0 +1,163 @@
+package ampparity.workloads;
+
+import ampparity.amp.Autocast;
+import ampparity.amp.GradScaler;
+import ampparity.training.Batch;
+import ampparity.training.Checkpoint;
+import ampparity.training.DataParallel;
+import ampparity.training.Devices;
+import ampparity.training.ExactOptimizer;
+import ampparity.training.Gradients;
+import ampparity.training.Precision;
+import ampparity.training.Prefetcher;
+import ampparity.training.ShuffledBatches;
+import java.io.IOException;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.List;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Device;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.DeviceType;
+
+/** The one training loop, as in python_ref/workloads/trainer.py. */
+class Trainer implements AutoCloseable {
+  /** For each phase: its loss, and whether it was skipped. */
+  record Result(List<Double> losses, List<Boolean> skipped) {}
+
+  final Settings settings;
+  final Device device;
+  final Precision precision;
+  final Workload workload;
+  final GradScaler scaler;
+  final DataParallel ranks;
+  private final DeviceType deviceType;
+  private final Checkpoint checkpoint;
+  private final ShuffledBatches source;
+  private final Prefetcher prefetcher;
+  private long step;
+  private long position;
+
+  /** The model lives in the caller's scope. */
+  Trainer(Settings settings) throws IOException {
+    this.settings = settings;
+    settings.check();
+    if (settings.threads != null) {
+      torch.set_num_threads(settings.threads);
+    }
+    device = Devices.choose(settings.device);
+    deviceType = device.type().intern();
+    precision = settings.precision == null ? Precision.defaultFor(device) : settings.precision;
+    scaler = scalerOf(settings, precision);
+    workload = Workload.of(settings, device);
+    checkpoint =
+        new Checkpoint(
+            workload.model(),
+            workload.phases().stream().map(Workload.Phase::optimizer).toList(),
+            scaler);
+    if (settings.weights != null) {
+      Checkpoint.loadWeights(settings.weights, workload.model());
+    }
+    if (settings.resume != null) {
+      Checkpoint.Progress progress = checkpoint.load(settings.resume, settings.labels());
+      step = progress.step();
+      position = progress.position();
+    }
+    if (step >= settings.lastStep()) {
+      throw new IllegalArgumentException(
+          settings.resume + " is at step " + step + " already. Give more --steps.");
+    }
+    ranks = DataParallel.join(System.getenv(), Duration.ofSeconds(settings.timeout));
+    source = new ShuffledBatches(workload.data(), workload.batchSize(), settings.seed);
+    source.from(position + ranks.rank(), ranks.size());
+    // On the CPU there is no copy to overlap, and handing over costs more than these batches do.
+    prefetcher = device.is_cpu() ? null : new Prefetcher(source, device, 2);
+  }
+
+  long stepsDone() {
+    return step;
+  }
+
+  Result step() {
+    Result result = new Result(new ArrayList<>(), new ArrayList<>());
+    try (PointerScope scope = new PointerScope()) {
+      List<Batch> batches = new ArrayList<>();
+      for (int i = 0; i < settings.accumulate; i++) {
+        batches.add(prefetcher == null ? source.next() : prefetcher.next());
+      }
+      Devices.requireTogether(
+          workload.phases().get(0).optimizer().parameters().get(0), batches.get(0));
+      for (Workload.Phase phase : workload.phases()) {
+        ExactOptimizer<?> optimizer = phase.optimizer();
+        optimizer.zeroGrad();
+        double total = 0;
+        for (Batch batch : batches) {
+          Tensor loss;
+          try (Autocast region = region()) {
+            loss = phase.loss().apply(batch);
+          }
+          loss = batches.size() == 1 ? loss : loss.div(new Scalar(batches.size()));
+          scaler.scale(loss).backward();
+          total += loss.item_double();
+        }
+        average(optimizer);
+        if (settings.clip != null) {
+          scaler.unscale(optimizer);
+          Gradients.clipNorm(optimizer.parameters(), settings.clip);
+        }
+        result.losses().add(total);
+        result.skipped().add(!stepWith(optimizer));
+      }
+      step++;
+      position += (long) settings.accumulate * ranks.size();
+      scaler.update();
+    }
+    return result;
+  }
+
+  /** Only rank 0 writes. */
+  void save(Path file) throws IOException {
+    if (ranks.rank() == 0) {
+      checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels()));
+    }
+  }
+
+  // The test bed overrides these three, to watch and to plant its controls.
+
+  Autocast region() {
+    return precision.autocast(deviceType);
+  }
+
+  void average(ExactOptimizer<?> optimizer) {
+    ranks.averageGradients(optimizer.parameters());
+  }
+
+  boolean stepWith(ExactOptimizer<?> optimizer) {
+    return scaler.step(optimizer);
+  }
+
+  @Override
+  public void close() {
+    if (prefetcher != null) {
+      prefetcher.close();
+    }
+    source.close();
+    ranks.close();
+    workload.phases().forEach(phase -> phase.optimizer().close());
+  }
+
+  private static GradScaler scalerOf(Settings settings, Precision precision) {
+    return GradScaler.builder()
+        .enabled(precision.needsScaler())
+        .initScale(settings.initScale)
+        .growthFactor(settings.growthFactor)
+        .backoffFactor(settings.backoffFactor)
+        .growthInterval(settings.growthInterval)
+        .minScale(settings.minScale == null ? Double.NEGATIVE_INFINITY : settings.minScale)
+        .maxConsecutiveSkips(settings.maxSkips == null ? Long.MAX_VALUE : settings.maxSkips)
+        .build();
+  }
+}

@@ -1,0 +1,56 @@
+"""python -m parity_tests.adapters.train_java JVM_OPTION ...: the Java side of `train`."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import jpype
+
+from parity_tests.adapters.channel import Channel, Refusal, run_child
+from parity_tests.adapters.jvm import java_class
+
+
+class Runs:
+    """One after another, so that a JVM need only start once."""
+
+    def __init__(self, new_run: Any) -> None:
+        self._new_run = new_run
+        self._run: Any = None
+
+    def start(self, arguments: list[str], control: str) -> Any:
+        if self._run is not None:
+            self._run.close()
+        self._run = self._new_run(arguments, control)
+        return json.loads(self._run.describe()) | {"libraries": _loaded_libtorch()}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._run, name)
+
+    def advance(self, steps: int) -> float:
+        return float(self._run.advance(steps))
+
+    def observe(self) -> Any:
+        return json.loads(self._run.observe())
+
+
+def _loaded_libtorch() -> list[str]:
+    """By the kernel's account, and not by what was asked for."""
+    with suppress(OSError):
+        maps = Path("/proc/self/maps").read_text()
+        return sorted(set(re.findall(r" (/.*/libtorch_cpu\.so)$", maps, re.M)))
+    return []
+
+
+def main(channel: Channel, *options: str) -> None:
+    with java_class("ampparity.workloads.WatchedRun", options) as new_run:
+        refusals = ("java.io.IOException", "java.lang.IllegalArgumentException")
+        try:
+            channel.serve_calls(Runs(new_run))
+        except tuple(map(jpype.JClass, refusals)) as error:
+            raise Refusal(error.getMessage()) from None
+
+
+if __name__ == "__main__":
+    run_child(main)

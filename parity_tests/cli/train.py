@@ -1,0 +1,107 @@
+"""`amp-parity train`"""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from typer import Argument, Option
+
+from parity_tests import pages
+from parity_tests.cli import flags
+from parity_tests.cli.flags import one_of
+from parity_tests.harness.errors import CouldNotRun
+from parity_tests.training.comparison import Comparison
+from parity_tests.training.sides import Plan, start_sides
+from python_ref.workloads.settings import PRECISIONS, SIZES, WORKLOADS, Settings
+
+_SCALER = "The scaler"
+
+
+def train(
+    workload: Annotated[str, Argument(help=", ".join(WORKLOADS))],
+    precision: Annotated[str, Option(metavar="|".join(PRECISIONS))] = Settings.precision,
+    steps: Annotated[
+        int | None, Option(min=1, help="The step to end at. By default the workload's full run.")
+    ] = None,
+    size: Annotated[str, Option(metavar="|".join(SIZES))] = Settings.size,
+    device: flags.Device = "cpu",
+    natives: Annotated[
+        str,
+        Option(metavar="wheel|maven", help="Java's libtorch. On Maven's, drift is only measured."),
+    ] = "wheel",
+    ranks: Annotated[int, Option(min=1, max=8, help="Data-parallel processes on each side.")] = 1,
+    seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
+    accumulate: Annotated[int, Option(min=1, help="Batches in each step.")] = 1,
+    clip: Annotated[float | None, Option(help="Clip the gradients to this norm.")] = None,
+    dropout: Annotated[
+        float | None, Option(min=0, max=0.99, help="By default 0 in mlp, 0.1 in transformer.")
+    ] = None,
+    fused: Annotated[bool, Option("--fused", help="Use fused Adam.")] = False,
+    threads: Annotated[int, Option(min=1, help="libtorch's threads, on each side.")] = 1,
+    init_scale: Annotated[float, Option(rich_help_panel=_SCALER)] = Settings.init_scale,
+    growth_factor: Annotated[float, Option(rich_help_panel=_SCALER)] = Settings.growth_factor,
+    backoff_factor: Annotated[float, Option(rich_help_panel=_SCALER)] = Settings.backoff_factor,
+    growth_interval: Annotated[
+        int, Option(min=1, max=2**31 - 1, rich_help_panel=_SCALER)
+    ] = Settings.growth_interval,
+    save: Annotated[
+        Path | None, Option(metavar="DIR", help="Leave each side's final weights here.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the run here at its end.")
+    ] = None,
+    checkpoint_side: Annotated[
+        str, Option(metavar="reference|java|torch", help="Which side writes it.")
+    ] = "reference",
+    resume: Annotated[
+        Path | None, Option(metavar="FILE", help="All sides go on from this checkpoint.")
+    ] = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="All sides start from these weights.")
+    ] = None,
+    json: flags.Json = None,
+    html: flags.Html = None,
+) -> None:
+    """Train with torch's AMP, the reference and Java, and compare every tensor after every step."""
+    settings = Settings(
+        one_of("workload", workload, WORKLOADS), one_of("precision", precision, PRECISIONS),
+        flags.device(device), steps, one_of("size", size, SIZES), seed, accumulate, clip, dropout,
+        fused, init_scale, growth_factor, backoff_factor, growth_interval,
+        str(resume) if resume else None, str(weights) if weights else None, threads,
+    )  # fmt: skip
+    plan = Plan(settings, one_of("natives", natives, ("wheel", "maven")) == "wheel", ranks)
+    writer = one_of("side", checkpoint_side, ("reference", "java", "torch"))
+    if not (growth_factor > 1 > backoff_factor and 0 < init_scale < 3.4e38):
+        raise CouldNotRun(
+            "--growth-factor must be above 1, --backoff-factor below 1, "
+            "and --init-scale a float32 above 0."
+        )
+    if clip is not None and not clip > 0:
+        raise CouldNotRun("--clip must be above 0. Leave it out for no clipping.")
+    saved = (
+        [save / f"{side}.safetensors" for side in ("torch", "reference", "java")] if save else []
+    )
+    flags.require_writable(json, html, checkpoint, *saved)
+    with ExitStack() as stack:
+        print("Starting torch, the reference and Java", file=sys.stderr)
+        comparison = Comparison(start_sides(ranks, stack), plan)
+        if comparison.record.warning:
+            print(f"Warning: {comparison.record.warning}", file=sys.stderr)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            task = progress.add_task(comparison.record.title, total=comparison.record.steps)
+            record = comparison.run(lambda: progress.advance(task))
+        print(record.text())
+        if save:
+            comparison.save_weights(save)
+        if checkpoint:
+            comparison.save_checkpoint(checkpoint, writer)
+    if json:
+        json.write_bytes(record.as_json())
+    if html:
+        html.write_text(pages.training(record), encoding="utf-8")
+    raise typer.Exit(record.exit_status)

@@ -1,0 +1,112 @@
+"""A Java training run is the Python run: every weight, after every step, identical."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
+
+import pytest
+from safetensors.numpy import load_file
+
+from parity_tests.training.comparison import Comparison
+from parity_tests.training.sides import Plan, start_sides
+from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
+
+
+@pytest.fixture(scope="module")
+def sides():
+    with ExitStack() as stack:
+        yield start_sides(1, stack)
+
+
+def train(sides, settings, control=""):
+    comparison = Comparison(sides, Plan(settings, control=control))
+    comparison.run()
+    return comparison
+
+
+def assert_identical(record):
+    assert [side.divergence for side in record.sides.values()] == [None] * 3, record.verdict
+    assert record.verdict.startswith("PARITY")
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_200_steps_are_identical_and_learn(sides, workload, precision):
+    record = train(sides, Settings(workload, precision)).record
+    assert_identical(record)
+    history = record.sides["java"].history
+    assert len(history) == 200
+    assert len({point.pointers for point in history[30:]}) == 1
+    for phase, name in enumerate(record.phases):
+        losses = [point.losses[phase] for point in history]
+        assert fmean(losses[-20:]) < 0.95 * fmean(losses[:5]), name
+        if name == "discriminator":  # no answer that ignores the image gets below ln 2
+            assert fmean(losses[-20:]) < 0.6
+    is_scaled = precision == "fp16"
+    assert [bool(n) for n in (record.skipped_steps, record.backoffs, record.growths)] == [
+        is_scaled
+    ] * 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        Settings("mlp", accumulate=3, clip=0.1, dropout=0.2, growth_factor=2.7, backoff_factor=0.3),
+        Settings("gan", accumulate=2, fused=True),
+        Settings("transformer", clip=0.5, fused=True, seed=7),
+    ],
+    ids=lambda settings: settings.workload,
+)
+def test_accumulation_clipping_and_fused_adam_are_identical(sides, settings):
+    record = train(sides, replace(settings, steps=40, init_scale=2.0**22)).record
+    assert_identical(record)
+    assert 0 < len(record.skipped_steps) < 20
+
+
+@pytest.mark.parametrize(
+    ("control", "step", "size"),
+    [("no-autocast", 1, "of"), ("cpp-adam", 2, "of"), ("one-bit", 3, "1 of 1,024 values")],
+)
+def test_the_comparison_can_fail(sides, control, step, size):
+    record = train(sides, Settings("mlp", steps=5, init_scale=1024.0), control).record
+    assert record.exit_status == 1
+    assert record.sides["reference"].divergence is None
+    assert record.sides["java"].divergence.step == step
+    assert size in record.sides["java"].divergence.size
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_a_run_resumed_in_the_other_language_is_the_run_that_never_stopped(
+    sides, workload, tmp_path
+):
+    settings = Settings(
+        workload, steps=44, dropout=0.1, init_scale=2.0**22, fused=workload == "gan"
+    )
+    whole = train(sides, settings)
+    whole.save_weights(tmp_path)
+    expected = load_file(tmp_path / "torch.safetensors")
+    assert whole.record.skipped_steps
+    # After a clean step that brought no growth, so that the tracker is not 0.
+    stop = next(
+        now.step
+        for before, now in pairwise(whole.record.sides["torch"].history[20:])
+        if now.scale == before.scale
+    )
+    first_part = train(sides, replace(settings, steps=stop))
+    for writer in ("reference", "java"):
+        first_part.save_checkpoint(tmp_path / writer, writer)
+    for writer in ("reference", "java"):
+        resumed = train(sides, replace(settings, resume=str(tmp_path / writer)))
+        assert_identical(resumed.record)
+        resumed.save_weights(tmp_path)
+        ended = load_file(tmp_path / "java.safetensors")
+        assert {name: ended[name].tobytes() for name in ended} == {
+            name: expected[name].tobytes() for name in expected
+        }
+    python, java = (load_file(tmp_path / writer) for writer in ("reference", "java"))
+    assert python["scaler._growth_tracker"] > 0
+    assert python["skips.total"] > 0
+    assert {name: java[name].tobytes() for name in java} == {
+        name: python[name].tobytes() for name in python
+    }

@@ -1,0 +1,1 @@
+"""`amp-parity train`: whole models in Python and Java, compared after every step."""

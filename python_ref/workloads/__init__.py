@@ -1,0 +1,1 @@
+"""The models that both languages train. java/workloads mirrors this, file for file."""

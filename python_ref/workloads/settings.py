@@ -1,0 +1,46 @@
+"""What a run is. This imports no torch, so that the runner can use it too."""
+
+from dataclasses import dataclass
+
+WORKLOADS = ("mlp", "transformer", "gan", "optimizers")
+PRECISIONS = ("fp32", "bf16", "fp16")
+SIZES = ("small", "full")
+
+
+@dataclass(frozen=True)
+class Settings:
+    workload: str
+    precision: str = "fp16"
+    device: str = "cpu"
+    steps: int | None = None  # the step to end at
+    size: str = "small"
+    seed: int = 0
+    accumulate: int = 1
+    clip: float | None = None
+    dropout: float | None = None
+    fused: bool = False
+    init_scale: float = 65536.0
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 7  # torch's 2000 gives no overflow and no growth in a short run
+    resume: str | None = None
+    weights: str | None = None
+    threads: int = 1
+    timeout: int = 60  # seconds to wait for other ranks
+
+    @property
+    def is_full(self) -> bool:
+        return self.size == "full"
+
+    @property
+    def last_step(self) -> int:
+        full_runs = {"gan": 9 * 5, "optimizers": 12 * 32} if self.is_full else {}
+        return self.steps or full_runs.get(self.workload, 200)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What a checkpoint must share with the run that resumes it."""
+        return {"workload": self.workload, "size": self.size, "seed": str(self.seed)}
+
+    def dropout_or(self, default: float) -> float:
+        return default if self.dropout is None else self.dropout

@@ -1,0 +1,41 @@
+"""What a workload consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
+
+from python_ref.workloads.settings import Settings
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One loss, of inputs and labels, and the optimizer that follows it."""
+
+    name: str
+    optimizer: torch.optim.Optimizer
+    loss: Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: nn.Module
+    data: TensorDataset
+    batch_size: int
+    phases: list[Phase]
+
+
+def adam(
+    model: nn.Module, lr: float, settings: Settings, betas: tuple[float, float] = (0.9, 0.999)
+) -> torch.optim.Adam:
+    # foreach=False is the default on the CPU, and what the Java side follows on any device.
+    return torch.optim.Adam(model.parameters(), lr, betas, foreach=False, fused=settings.fused)
+
+
+def clusters(*shape: int) -> TensorDataset:
+    """1,000 samples of ten classes, each a noisy copy of its class's centre."""
+    labels = torch.randint(10, (1000,))
+    centres = torch.randn(10, *shape)[labels]
+    return TensorDataset(torch.randn_like(centres).add(centres, alpha=0.25), labels)
