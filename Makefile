@@ -2,17 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 MVN := mvn --batch-mode --quiet
 
-.PHONY: parity test test-all lint format junit java
+.PHONY: parity test test-all mutate lint format junit java chromium
 
 parity: java
 	$(BIN)/pytest parity_tests
 
-test: lint junit
+test: lint junit chromium
 	$(BIN)/pytest parity_tests
 	$(BIN)/pytest tests --numprocesses=2
 
 test-all: test
 	$(BIN)/pytest tests -m long
+	$(BIN)/python -m tests.seed_table
+
+mutate: java
+	$(BIN)/python -m tests.mutation reference
+	$(BIN)/python -m tests.mutation java
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -29,6 +34,12 @@ junit: java
 	@echo "Running Spotless, Error Prone and JUnit"
 	rm -rf java/*/target
 	mvn --batch-mode --no-transfer-progress -Plint test
+
+# The HTML pages are tested in it.
+chromium:
+	@{ command -v chromium || command -v chromium-browser || command -v google-chrome; } > /dev/null || \
+	  { echo "Installing Chromium" && apt-get update -qq && apt-get install -y -qq chromium > /dev/null; } || \
+	  { echo "Install Chromium, for example with: sudo apt-get install chromium"; exit 2; }
 
 # Also what names a missing JDK or Maven.
 java: .venv/installed

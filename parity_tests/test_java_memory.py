@@ -8,10 +8,9 @@ from parity_tests.harness.job import start_job
 
 @pytest.fixture(scope="module")
 def runs():
-    with start_job(
-        "The leak probe", launches.adapter("leak_probe", *launches.jvm_options())
-    ) as job:
-        return job.receive()
+    command = launches.adapter("probes.java", "", *launches.jvm_options())  # on Maven's natives
+    with start_job("The Java probe", command) as job:
+        return job.call("leaks")
 
 
 def test_the_pointer_count_does_not_move_in_2000_steps_with_skips(runs):

@@ -14,6 +14,9 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+import torch  # noqa: F401 (for the forks)
+
 from parity_tests.cases import CASES
 from parity_tests.harness import java_build, launches
 from parity_tests.harness.comparison import Comparison
@@ -79,9 +82,23 @@ class Reference:
         pass
 
     def fails_its_own_tests(self):
-        tests = ["tests/test_python_conventions.py", "-k", "not torch-"]
-        command = [sys.executable, "-B", "-m", "pytest", "-x", *tests]
-        return run(command, self.copy, PYTHONPATH=self.copy).returncode != 0
+        tests = [
+            "tests/test_python_conventions.py",
+            "tests/test_guards.py",
+            "-k",
+            "reference or guards",
+        ]
+        if (child := os.fork()) == 0:  # torch is loaded already, which saves seconds
+            os.chdir(self.copy)
+            sys.path.insert(0, str(self.copy))
+            sys.dont_write_bytecode = True
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            for name in [
+                name for name in sys.modules if name.partition(".")[0] in ("tests", "python_ref")
+            ]:
+                del sys.modules[name]
+            os._exit(pytest.main(["-x", "--assert=plain", *tests]))
+        return os.waitpid(child, 0)[1] != 0
 
 
 class Java:
@@ -89,6 +106,19 @@ class Java:
         self.copy = copy
         self.files = sorted(path for path in (copy / JAVA).rglob("*.*") if "-" not in path.name)
         self.classpath = os.pathsep.join(java_build.classpath())
+        console = "org.junit.platform:junit-platform-console-standalone:1.14.4"
+        goals = [
+            "test-compile",
+            "dependency:copy-dependencies",
+            "-DincludeGroupIds=org.assertj",
+            "dependency:copy",
+            f"-Dartifact={console}",
+        ]
+        assert run(["mvn", "-B", "-pl", "java/amp", *goals], copy).returncode == 0
+        built = copy / "java/amp/target"
+        self.tests_classpath = os.pathsep.join(
+            [self.classpath, f"{built}/test-classes", f"{built}/dependency/*"]
+        )
 
     def start(self, file):
         classes = self.copy / "classes"
@@ -113,9 +143,27 @@ class Java:
         subject.close()
 
     def fails_its_own_tests(self):
-        command = ["mvn", "-B", "-o", "test", "-pl", "java/amp", "-Dtest=!VectorsTest"]
-        shutil.rmtree(self.copy / "java/amp/target/classes", ignore_errors=True)
-        return run(command, self.copy).returncode != 0
+        classpath = os.pathsep.join([str(self.copy / "classes"), self.tests_classpath])
+        selected = [
+            f"--select-class=ampparity.amp.{name}Test"
+            for name in ("Autocast", "GradScaler", "Guards")
+        ]
+        launcher = "org.junit.platform.console.ConsoleLauncher"
+        return (
+            run(
+                [
+                    "java",
+                    "-XX:TieredStopAtLevel=1",
+                    "-cp",
+                    classpath,
+                    launcher,
+                    "execute",
+                    *selected,
+                ],
+                self.copy,
+            ).returncode
+            != 0
+        )
 
 
 def differs(subject, expected):

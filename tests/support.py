@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
+
+from parity_tests.harness import java_build
 
 ROOT = Path(__file__).parent.parent
 AMP_PARITY = [sys.executable, "-m", "parity_tests.cli"]
@@ -58,3 +61,10 @@ def eventually(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
+
+
+@cache
+def java_command(main="ampparity.workloads.Train"):
+    cached = f"-Dorg.bytedeco.javacpp.cachedir={java_build.cache_folder() / 'natives'}"
+    classpath = os.pathsep.join(java_build.classpath())
+    return ["java", "-XX:TieredStopAtLevel=1", cached, "-cp", classpath, main]

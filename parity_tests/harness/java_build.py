@@ -129,7 +129,7 @@ def _run_maven(work: Path, root: Path) -> None:
     print("Building the Java port with Maven (the first build downloads 150 MB)", file=sys.stderr)
     command = [
         maven, "--batch-mode", "--quiet", f"-Djavacpp.platform={_platform()}",
-        "-Dmaven.test.skip", "-Dmaven.javadoc.skip", "-Dmaven.source.skip", "package",
+        "-Dmaven.test.skip",  "package",
         "dependency:build-classpath", "-DincludeScope=runtime", "-Dmdep.outputFile=target/needs",
     ]  # fmt: skip
     with subprocess.Popen(

@@ -127,7 +127,7 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
     requireDense(slots);
     Scalar one = new Scalar(1);
     Scalar meanWeight = new Scalar(1 - options.beta1());
-    Scalar squareDecay = new Scalar(options.beta2());
+    Tensor squareDecay = factor(options.beta2());
     Scalar squareWeight = new Scalar(1 - options.beta2());
     Scalar eps = new Scalar(options.eps());
     Map<Float, Correction> corrections = new HashMap<>();
@@ -139,7 +139,7 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       // A scope for each parameter, or a whole model's worth of temporaries would pile up.
       try (PointerScope scope = new PointerScope()) {
         if (options.decoupled() && options.weightDecay() != 0) {
-          slot.parameter.mul_(new Scalar(1 - learningRate * options.weightDecay()));
+          slot.parameter.mul_(factor(1 - learningRate * options.weightDecay()));
         }
         Tensor gradient = decayed(slot, options.decoupled() ? 0 : options.weightDecay());
         Tensor mean = slot.get(MEAN).lerp_(gradient, meanWeight);

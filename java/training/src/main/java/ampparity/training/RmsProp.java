@@ -86,7 +86,7 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
   void step(List<Slot> slots, double learningRate, Options options) {
     requireDense(slots);
     Scalar one = new Scalar(1);
-    Scalar decay = new Scalar(options.alpha());
+    Tensor decay = factor(options.alpha());
     Scalar weight = new Scalar(1 - options.alpha());
     Scalar eps = new Scalar(options.eps());
     Scalar stepSize = new Scalar(-learningRate);
@@ -101,7 +101,7 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
         }
         Tensor denominator = square.sqrt().add_(eps);
         if (options.momentum() > 0) {
-          Tensor velocity = slot.get(VELOCITY).mul_(new Scalar(options.momentum()));
+          Tensor velocity = slot.get(VELOCITY).mul_(factor(options.momentum()));
           slot.parameter.add_(velocity.addcdiv_(gradient, denominator), stepSize);
         } else {
           slot.parameter.addcdiv_(gradient, denominator, stepSize);

@@ -19,6 +19,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.TreeMap;
+import java.util.TreeSet;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.bytedeco.javacpp.PointerScope;
@@ -31,7 +32,7 @@ final class SafetensorsWriter {
   static void write(Path file, Map<String, Tensor> tensors, Map<String, String> metadata)
       throws IOException {
     // The widest first, so that each tensor is aligned.
-    List<String> names = new ArrayList<>(tensors.keySet());
+    List<String> names = new ArrayList<>(new TreeSet<>(tensors.keySet()));
     names.sort(Comparator.comparingInt(name -> -StoredType.of(tensors.get(name)).bytes));
     byte[] header = header(names, tensors, metadata);
     Path folder = file.toAbsolutePath().getParent();

@@ -81,7 +81,7 @@ public final class Sgd extends ExactOptimizer<Sgd.Options> {
         if (options.momentum() != 0) {
           Tensor velocity =
               slot.state().containsKey(VELOCITY)
-                  ? slot.get(VELOCITY).mul_(momentum).add_(direction, share)
+                  ? slot.get(VELOCITY).mul_(factor(options.momentum())).add_(direction, share)
                   : slot.put(VELOCITY, direction.clone());
           direction = options.nesterov() ? direction.add(velocity, momentum) : velocity;
         }

@@ -4,12 +4,12 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HexFormat;
 
-/** Which libtorch the binding runs on. */
-final class Natives {
+/** Which libtorch the binding runs on. Internal: public only for JPype. */
+public final class Natives {
   private Natives() {}
 
   /** Before anything of libtorch's is touched. */
-  static void use(Path folder) {
+  public static void use(Path folder) {
     if (!Files.exists(folder.resolve(System.mapLibraryName("torch_cpu")))) {
       throw new IllegalArgumentException(
           folder + " has no libtorch. Give the torch/lib of a torch 2.10.0 wheel.");
@@ -22,6 +22,6 @@ final class Natives {
     String key = "org.bytedeco.javacpp.cachedir";
     String cache = System.getProperty(key, System.getProperty("user.home") + "/.javacpp/cache");
     String suffix = "-" + HexFormat.of().toHexDigits(absolute.hashCode());
- System.setProperty(key, cache.endsWith(suffix) ? cache : cache + suffix);
+    System.setProperty(key, cache.endsWith(suffix) ? cache : cache + suffix);
   }
 }

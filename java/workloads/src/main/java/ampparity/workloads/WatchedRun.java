@@ -26,7 +26,7 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /** A run that {@code amp-parity train} steps and looks into. Internal: public only for JPype. */
 public final class WatchedRun implements AutoCloseable {
- private final PointerScope model;
+  private final PointerScope model;
 
   private final String control;
   private final Watched trainer;
@@ -118,9 +118,12 @@ public final class WatchedRun implements AutoCloseable {
   }
 
   @Override
- public void close() { trainer.close(); model.close(); }
+  public void close() {
+    trainer.close();
+    model.close();
+  }
 
- private Map<String, Tensor> tensors() {
+  private Map<String, Tensor> tensors() {
     Map<String, Tensor> tensors = new LinkedHashMap<>();
     Module module = trainer.workload.model();
     for (StringTensorDict named : List.of(module.named_parameters(), module.named_buffers())) {

@@ -1,12 +1,9 @@
-"""python -m parity_tests.adapters.leak_probe JVM_OPTION ...: counts pointers around Java steps."""
+"""Counts JavaCPP's live pointers around training steps, in a running JVM."""
 
 from contextlib import nullcontext
 from typing import Any
 
 import jpype
-
-from parity_tests.adapters.channel import Channel, run_child
-from parity_tests.adapters.jvm import java_class
 
 
 def train(steps: int, *, scoped: bool) -> dict[str, Any]:
@@ -31,15 +28,3 @@ def train(steps: int, *, scoped: bool) -> dict[str, Any]:
             scaler.update()
         changes.append(java.javacpp.Pointer.totalCount() - before)
     return {"changes": changes, "skips": skips}
-
-
-def main(channel: Channel, *options: str) -> None:
-    # The set-up lives in a scope too, so that no collection can lower the count during a step.
-    with java_class("org.bytedeco.javacpp.PointerScope", options) as scope:
-        with scope():
-            scoped = train(2000, scoped=True)
-        channel.report({"scoped": scoped, "unscoped": train(200, scoped=False)})
-
-
-if __name__ == "__main__":
-    run_child(main)

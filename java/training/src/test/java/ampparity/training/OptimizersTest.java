@@ -1,0 +1,65 @@
+package ampparity.training;
+
+import static org.assertj.core.api.Assertions.assertThat;
+import static org.assertj.core.api.Assertions.assertThatIllegalArgumentException;
+import static org.assertj.core.api.Assertions.assertThatIllegalStateException;
+
+import java.time.Duration;
+import java.util.Map;
+import org.bytedeco.javacpp.Pointer;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.global.torch;
+import org.junit.jupiter.api.Test;
+
+/** The rules that only Java has. The test bed holds the arithmetic to Python's. */
+class OptimizersTest {
+  @Test
+  void anOptimizerOutlivesTheScopesOfItsStepsAndFreesAllWhenClosed() {
+    try (PointerScope model = new PointerScope()) {
+      Dense layer = new Dense(2, 1);
+      TensorVector parameters = layer.parameters();
+      long before = Pointer.totalCount();
+      Adam adam = new Adam(parameters, 0.1);
+      float start = Float.NaN;
+      for (int step = 0; step < 3; step++) {
+        try (PointerScope scope = new PointerScope()) {
+          start = layer.bias().item_float();
+          adam.zeroGrad();
+          layer.forward(torch.ones(2)).sum().backward();
+          adam.step();
+        }
+        System.gc();
+      }
+      assertThat(Pointer.totalCount()).isGreaterThan(before);
+      adam.close();
+      adam.close();
+      assertThat(Pointer.totalCount()).isLessThanOrEqualTo(before);
+      assertThat(layer.bias().item_float()).isLessThan(start);
+      assertThatIllegalStateException().isThrownBy(adam::step).withMessageContaining("closed");
+    }
+  }
+
+  @Test
+  void badOptionsAndRepeatedParametersAreRefused() {
+    TensorVector parameters = new TensorVector(torch.ones(1).set_requires_grad(true));
+    try (Sgd sgd = new Sgd(parameters, 0.1)) {
+      assertThatIllegalArgumentException()
+          .isThrownBy(() -> sgd.addGroup(parameters, 0.1, Sgd.Options.defaults()));
+      assertThatIllegalArgumentException().isThrownBy(() -> sgd.setLearningRate(0, -1));
+      assertThat(sgd.parameters().size()).isOne();
+    }
+    assertThatIllegalArgumentException().isThrownBy(() -> Adam.Options.adam().withBetas(1, 0.9));
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> Sgd.Options.defaults().withNesterov(true));
+  }
+
+  @Test
+  void ranksSayWhichVariableIsWrong() {
+    Duration timeout = Duration.ofSeconds(1);
+    assertThat(DataParallel.join(Map.of(), timeout).size()).isOne();
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> DataParallel.join(Map.of("WORLD_SIZE", "2", "RANK", "2"), timeout))
+        .withMessage("RANK must be from 0 to 1, not 2");
+  }
+}

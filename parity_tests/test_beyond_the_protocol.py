@@ -1,0 +1,160 @@
+"""What only our own ports have: guards, skip reports, and optimizers that equal Python's.
+
+torch is the oracle for the optimizers. It has no guards, so there Java is held to the reference.
+"""
+
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parity_tests.harness import launches
+from parity_tests.harness.job import start_job
+from parity_tests.training.sides import wheel_libtorch
+
+INF, NAN = math.inf, math.nan
+
+
+@pytest.fixture(scope="module")
+def probes():
+    in_java = launches.adapter("probes.java", str(wheel_libtorch()), *launches.jvm_options())
+    with (
+        start_job("The Python probe", launches.adapter("probes.python")) as python,
+        start_job("The Java probe", in_java) as java,
+    ):
+        yield python, java
+
+
+def guarded(probes, guards, iterations):
+    python, java = (probe.call("guarded", guards, iterations) for probe in probes)
+    assert repr(java) == repr(python)
+    return java
+
+
+def iteration(first, second=0.25, manual=()):
+    return {"gradients": [first, second], "manual": manual}
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    st.fixed_dictionaries(
+        {
+            "init_scale": st.sampled_from([4.0, 5.3, 8.0]),
+            "growth_factor": st.sampled_from([2.0, 1.3, 1e38]),
+            "backoff_factor": st.sampled_from([0.5, 0.3, -0.5]),
+            "growth_interval": st.integers(1, 3),
+        },
+        optional={
+            "min_scale": st.sampled_from([4.0, 1.1, 0.0]),
+            "max_scale": st.sampled_from([8.0, 20.1, 1e39]),
+            "hysteresis": st.integers(1, 3),
+            "max_consecutive_skips": st.integers(1, 4),
+        },
+    ),
+    st.lists(
+        st.builds(
+            iteration,
+            st.sampled_from([0.25, 0.25, INF, NAN]),
+            st.sampled_from([0.25, 0.25, 0.25, -INF]),
+            st.sampled_from([*[()] * 6, (0.25,), (1000.0,)]),
+        ),
+        min_size=8,
+        max_size=25,
+    ),
+)
+def test_java_guards_and_reports_as_the_reference_does(probes, guards, iterations):
+    assert len(guarded(probes, guards, iterations)) == len(iterations)
+
+
+def test_the_report_says_who_skipped_how_often_and_why(probes):
+    iterations = [iteration(0.25, INF), iteration(NAN), iteration(0.25)]
+    trace = guarded(probes, {"max_consecutive_skips": 2}, iterations)
+    assert [step[2:7] for step in trace] == [
+        [1, 1, False, [False, True], ["b"]],
+        [2, 2, True, [True, False], ["a"]],
+        [2, 0, False, [False, False], []],
+    ]
+
+
+@pytest.mark.parametrize(("guards", "weight"), [({}, -INF), ({"min_scale": 1.0}, 0.75)])
+def test_144_nan_losses_destroy_the_weights_unless_there_is_a_lowest_scale(probes, guards, weight):
+    trace = guarded(probes, guards, [iteration(NAN, NAN)] * 144 + [iteration(0.25)])
+    assert trace[-1][-1] == [weight, weight]
+
+
+ADAMS = [
+    {"lr": 1e-3},
+    {"lr": 0.1, "betas": [0.3, 0.9], "eps": 1e-3, "weight_decay": 0.1},
+    {"lr": 0.01, "amsgrad": True},
+]
+GROUPS = {
+    "Adam": ADAMS,
+    "AdamW": ADAMS,
+    "SGD": [
+        {"lr": 0.1, "weight_decay": 0.1},
+        {"lr": 0.03, "momentum": 0.9, "dampening": 0.3},
+        {"lr": 0.01, "momentum": 0.8, "nesterov": True},
+    ],
+    "RMSprop": [
+        {"lr": 0.01},
+        {"lr": 0.03, "alpha": 0.9, "centered": True, "eps": 1e-3},
+        {"lr": 0.01, "momentum": 0.7, "weight_decay": 0.1},
+    ],
+}
+CLEAN = [1.0, 0.1, 5.0, 1e-3]
+# An overflow first, and later; a gradient that is missing, so that step counts part; none at all.
+FACTORS = [
+    [INF, *CLEAN[1:]],
+    *[CLEAN] * 3,
+    [None, *CLEAN[1:]],
+    [*CLEAN[:3], NAN],
+    *[CLEAN] * 8,
+    [None] * 4,
+]
+
+
+def run_of(dtype="float32", fused=False, clip=None):
+    return {
+        "sizes": [37, 1, 16, 5],
+        "factors": FACTORS,
+        "dtype": dtype,
+        "fused": fused,
+        "clip": clip,
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"),
+    [
+        *((kind, run_of(dtype)) for kind in GROUPS for dtype in ("float32", "float64", "bfloat16")),
+        *((kind, run_of(fused=True)) for kind in ("Adam", "AdamW")),
+        ("Adam", run_of("float16", fused=True)),
+        ("AdamW", run_of(fused=True, clip=1.0)),
+        ("SGD", run_of(clip=0.7)),
+        ("SGD", run_of("float64", clip=0.7)),
+    ],
+    ids=lambda value: (
+        value if isinstance(value, str) else "{dtype}-fused={fused}-clip={clip}".format(**value)
+    ),
+)
+def test_optimizers_equal_pythons(probes, kind, run):
+    python, java = probes
+    expected = python.call("optimize", kind, GROUPS[kind], run, "torch.amp")
+    assert repr(python.call("optimize", kind, GROUPS[kind], run, "python_ref")) == repr(expected)
+    assert repr(java.call("optimize", kind, GROUPS[kind], run)) == repr(expected)
+    assert expected[-1][2] == (["update"] if run["fused"] else ["step", "update"])
+
+
+def test_fused_and_unfused_adam_can_be_told_apart(probes):
+    fused, unfused = (
+        probes[1].call("optimize", "Adam", ADAMS, run_of(fused=f)) for f in (True, False)
+    )
+    assert fused[-2][3] != unfused[-2][3]
+
+
+def test_the_reference_drives_fused_sgd_as_torch_does(probes):
+    arguments = ("optimize", "SGD", [{"lr": 0.1}], run_of(fused=True))
+    assert repr(probes[0].call(*arguments, "python_ref")) == repr(
+        probes[0].call(*arguments, "torch.amp")
+    )

@@ -1,0 +1,84 @@
+"""Data-parallel runs, on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from parity_tests.training.sides import free_ports, rank_environment
+from tests.support import amp_parity, java_command, run
+from tests.test_train_commands import weights
+
+
+@pytest.mark.parametrize("workload", ["mlp", pytest.param("transformer", marks=pytest.mark.long)])
+def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
+    files = ("--save", ".", "--json", "run.json")
+    result = amp_parity("train", workload, "--ranks=2", "--steps=150", *files, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    torch, *others = (
+        weights(tmp_path / f"{side}.safetensors")
+        for side in ("torch", "reference", "java", "mixed")
+    )
+    assert others == [torch] * 3
+    report = json.loads((tmp_path / "run.json").read_text())
+    assert report["skipped_steps"]
+    assert report["steps_where_only_some_ranks_overflowed"] > 0
+
+
+def start_ranks(stack, folder, *arguments):
+    (port,), ranks = free_ports(1), []
+    for rank in range(2):
+        process = subprocess.Popen(
+            [*java_command(), "mlp", "--threads=1", "--timeout=20", *arguments],
+            cwd=folder,
+            env=os.environ | rank_environment(rank, 2, port),
+            stdout=subprocess.DEVNULL if rank else subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        ranks.append(stack.enter_context(process))
+        stack.callback(process.kill)
+    return ranks
+
+
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)]
+)
+def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path, ending):
+    with ExitStack() as stack:
+        survivor, lost = start_ranks(
+            stack, tmp_path, "--steps=1000000", "--checkpoint=run", "--checkpoint-every=5"
+        )
+        next(line for line in survivor.stdout if line.startswith("step 12 "))
+        lost.send_signal(ending)
+        log, errors = survivor.communicate(timeout=60)
+        assert survivor.returncode == 2
+        assert "Rank 0 lost another rank. Restart all ranks from the last checkpoint" in errors
+        resumed = start_ranks(
+            stack, tmp_path, f"--steps={len(log.splitlines()) + 500}", "--resume=run"
+        )
+        assert int(resumed[0].communicate(timeout=60)[0].splitlines()[1].split()[1]) % 5 == 1
+        assert [rank.wait(60) for rank in resumed] == [0, 0]
+
+
+@pytest.mark.long
+def test_torchrun_launches_the_java_command(tmp_path):
+    (port,) = free_ports(1)
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "--no-python",
+    ]
+    result = run(
+        [*torchrun, *java_command(), "mlp", "--steps=5"], tmp_path, GLOO_SOCKET_IFNAME="lo"
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("ms per step") == 2

@@ -1,0 +1,132 @@
+"""`amp-parity train` and the Java command as a user runs them, and the pages that they write."""
+
+import importlib.metadata
+import json
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+from safetensors.numpy import load_file
+
+from parity_tests.harness.errors import CouldNotRun
+from parity_tests.training import sides
+from parity_tests.training.record import Point, Record
+from python_ref.workloads.settings import Settings
+from tests.support import ROOT, amp_parity, java_command, run
+
+
+def rendered(page):
+    """The page's DOM, once headless Chromium has loaded it."""
+    chromium = (
+        shutil.which("chromium")
+        or shutil.which("chromium-browser")
+        or shutil.which("google-chrome")
+    )
+    assert chromium, "Install Chromium, for example with: apt-get install chromium"
+    flags = [
+        "--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking",
+        "--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'user'}",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]  # fmt: skip
+    return run([chromium, *flags, "--dump-dom", page.as_uri()], page.parent).stdout
+
+
+def weights(file):
+    return {name: tensor.tobytes() for name, tensor in load_file(file).items()}
+
+
+def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
+    common = ["Optimizers", "--precision", "FP16", "--init-scale", "1048576"]
+    files = ["--save", "new/földer", "--json", "run.json", "--html", "run.html"]
+    first_part = [*java_command(), *common, "--libtorch", sides.wheel_libtorch(), "--threads=1"]
+    stopped = run([*first_part, "--steps=2", "--checkpoint", "java"], tmp_path)
+    assert re.search(
+        r"step 2  loss .*  scale 262144.0  skips 2  skipped\n.* ms per step, peak memory \d+ MiB",
+        stopped.stdout,
+    ), stopped
+    result = amp_parity(
+        "train", *common, "--steps=30", "--resume=java", "--checkpoint=python", *files, cwd=tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines()[-1].startswith("PARITY: reference and java with torch")
+
+    saved = [
+        weights(tmp_path / f"new/földer/{side}.safetensors")
+        for side in ("torch", "reference", "java")
+    ]
+    assert saved[0] == saved[1] == saved[2]
+    assert "adam.hidden.weight" in saved[0]
+    assert json.loads((tmp_path / "run.json").read_text())["skipped_steps"][0] == 3
+    page = rendered(tmp_path / "run.html")
+    assert re.search(r"<body>\s*<h1[^>]*><b>PARITY", page)
+    assert page.count("<img ") == page.count('src="data:image/svg+xml') == 7
+
+    for start, file in ((["--resume=python"], "resumed"), ([], "whole")):
+        assert (
+            run([*first_part, *start, "--steps=40", "--checkpoint", file], tmp_path).returncode == 0
+        )
+    assert weights(tmp_path / "resumed") == weights(tmp_path / "whole")
+
+
+def test_a_subjects_text_stays_text_in_the_page(tmp_path):
+    port = shlex.join([sys.executable, str(ROOT / "tests/ports/bare.py"), "floors"])
+    assert (
+        amp_parity(
+            "check", "--command", port, "-k", "floor", "--html", "check.html", cwd=tmp_path
+        ).returncode
+        == 1
+    )
+    page = rendered(tmp_path / "check.html")
+    assert "<h2>&lt;b&gt;bare&lt;/b&gt; differs from torch" in page
+    assert "<b>bare" not in page
+    assert "<li>backward(gradients=[inf])</li>" in page
+
+
+@pytest.mark.long
+def test_mavens_natives_are_measured_and_never_called_parity(tmp_path):
+    result = amp_parity("train", "transformer", "--natives=maven", "--steps=10", cwd=tmp_path)
+    assert result.returncode == 0
+    assert "MEASURED" in result.stdout
+    assert "PARITY" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["resnet"], "mlp, transformer, gan, optimizers"),
+        (["mlp", "--precision=fp8"], "fp32, bf16, fp16"),
+        (["mlp", "--device=tpu"], "cpu, cuda"),
+        (["mlp", "--save=/dev/null/folder"], "Cannot write"),
+    ],
+)
+def test_bad_input_is_refused_before_training(tmp_path, arguments, words):
+    result = amp_parity("train", *arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert words in result.stderr
+    java = run(
+        [*java_command(), *(a.replace("--save", "--checkpoint") for a in arguments)], tmp_path
+    )
+    assert (java.returncode, java.stdout) == (2, "")
+    assert words.lower() in java.stderr.lower()
+
+
+def test_another_libtorch_is_refused(monkeypatch):
+    with pytest.raises(CouldNotRun, match="another libtorch"):
+        sides.require_wheel(
+            {"build": "same", "libraries": ["/elsewhere/libtorch_cpu.so"]}, {"build": "same"}
+        )
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.16.0")
+    with pytest.raises(CouldNotRun, match="--natives maven"):
+        sides.wheel_libtorch()
+
+
+def test_the_history_of_a_long_run_stays_short():
+    record = Record(sides.Plan(Settings("mlp", steps=100_001)), "2.10.0", ["loss"], 0, ["torch"])
+    for step in range(1, 100_002):
+        record.note({"torch": Point(step, [0.0], 1.0, None)})
+    history = record.sides["torch"].history
+    assert 500 <= len(history) <= 1001
+    assert history[-1].step == 100_001
