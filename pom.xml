@@ -11,6 +11,7 @@
     <module>java/training</module>
     <module>java/workloads</module>
     <module>java/bridge</module>
+    <module>java/benchmarks</module>
   </modules>
 
   <properties>
@@ -138,6 +139,18 @@
       <id>windows-x86_64</id>
       <activation><os><family>windows</family><arch>amd64</arch></os></activation>
       <properties><javacpp.platform>windows-x86_64</javacpp.platform></properties>
+    </profile>
+
+    <!-- Untested. The system must have CUDA 13, cuDNN and NCCL. -->
+    <profile>
+      <id>cuda</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.bytedeco</groupId>
+          <artifactId>pytorch-platform-gpu</artifactId>
+          <version>${pytorch.version}</version>
+        </dependency>
+      </dependencies>
     </profile>
 
     <!-- mvn -Plint verify checks; mvn -Plint spotless:apply formats. -->

@@ -72,6 +72,7 @@ def test_answers_that_say_nothing_are_no_parity(lockstep):
         (Launch([*BARE, "future"]), "speaks protocol 2"),
         (Launch([*BARE, "empty"]), "nothing can be compared"),
         (Launch(BARE, is_ours=True), "must offer all"),
+        (Launch(BARE, device="cuda"), "does not say that its tensors are on cuda"),
         (Launch(["sleep", "600"], hello_seconds=0.2), "no answer within 0.2 s"),
         (Launch(["cat"]), "answered nonsense"),
         (Launch(["sh", "-c", "echo oh no >&2; exit 7"]), r"(?s)status 7, when asked hello.*oh no"),

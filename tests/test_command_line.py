@@ -94,6 +94,19 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
 
 
+def test_jobs_change_nothing_in_the_result(folder):
+    alone, spread = (
+        amp_parity("check", *bare("floors"), *FEW, "--jobs", jobs, cwd=folder) for jobs in "12"
+    )
+    assert (spread.returncode, spread.stdout) == (1, alone.stdout)
+
+
+@pytest.mark.parametrize("command", [["check"], ["train", "mlp"], ["bench"]])
+def test_cuda_without_a_gpu_is_exit_2(folder, command):
+    result = amp_parity(*command, "--device", "CUDA", cwd=folder, CUDA_VISIBLE_DEVICES="")
+    assert (result.returncode, "needs an NVIDIA GPU" in result.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -61,7 +62,7 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path
         resumed = start_ranks(
             stack, tmp_path, f"--steps={len(log.splitlines()) + 500}", "--resume=run"
         )
-        assert int(resumed[0].communicate(timeout=60)[0].splitlines()[1].split()[1]) % 5 == 1
+        assert int(re.search(r"step (\d+)", resumed[0].communicate(timeout=60)[0])[1]) % 5 == 1
         assert [rank.wait(60) for rank in resumed] == [0, 0]
 
 

@@ -76,8 +76,6 @@ class Runs:
 
     def start(self, given: dict[str, Any]) -> dict[str, Any]:
         settings = Settings(**given)
-        if settings.device == "cuda" and not torch.cuda.is_available():
-            raise Refusal("There is no GPU here that torch can use. Choose --device cpu.")
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             distributed.init_process_group("gloo", timeout=timedelta(seconds=settings.timeout))
         self._run = WatchedRun(settings, self._amp)

@@ -6,6 +6,7 @@ import traceback
 
 import typer
 
+from parity_tests.cli.bench import bench
 from parity_tests.cli.check import check
 from parity_tests.cli.convert import convert
 from parity_tests.cli.replay import replay
@@ -23,7 +24,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (check, replay, vectors, train, convert):
+for command in (check, replay, vectors, train, convert, bench):
     app.command()(command)
 
 

@@ -49,6 +49,8 @@ def check(
     keyword: Annotated[
         str, Option("-k", metavar="EXPRESSION", help="Only these cases, as in pytest.")
     ] = "",
+    jobs: Annotated[int, Option(min=1, help="Spread the run over so many workers.")] = 1,
+    device: flags.Device = "cpu",
     timeout: flags.Timeout = ANSWER_SECONDS,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     json: flags.Json = None,
@@ -62,9 +64,12 @@ def check(
         level="core" if level is Level.CORE else "misuse",
         known_failures=read_known_failures(known_failures) if known_failures else {},
         keyword=keyword,
+        device=flags.device(device),
     )
     flags.require_writable(junit, json, html)
     more = [f"-k={keyword}"] if keyword else []
+    if jobs > 1:
+        more += ["-p", "xdist.plugin", f"--numprocesses={jobs}"]
     if junit:
         more += [f"--junit-xml={junit.absolute()}", "-o", "junit_suite_name=amp-parity"]
     report = run_pytest(options, more)

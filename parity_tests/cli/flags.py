@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from parity_tests.harness import launches
 from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.session import Options
 
@@ -35,7 +36,10 @@ def one_of(what: str, given: str, valid: Sequence[str]) -> str:
 
 
 def device(given: str) -> str:
-    return one_of("device", given, ("cpu", "cuda"))
+    name = one_of("device", given, ("cpu", "cuda"))
+    if name == "cuda":
+        launches.require_gpu()
+    return name
 
 
 def subject(

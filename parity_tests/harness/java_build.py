@@ -56,7 +56,7 @@ def java_home() -> Path:
     return Path(found["java.home"])
 
 
-def classpath() -> list[str]:
+def classpath(device: str = "cpu") -> list[str]:
     """Our jars and their dependencies, built first if need be."""
     root = source_root()
     sources = sorted(
@@ -65,7 +65,7 @@ def classpath() -> list[str]:
         for path in root.glob(pattern)
         if path.is_file()
     )
-    digest = hashlib.sha256(_platform().encode())
+    digest = hashlib.sha256(f"{_platform()} {device}".encode())
     for source in sources:
         digest.update(
             f"{source}\0".encode() + hashlib.sha256((root / source).read_bytes()).digest()
@@ -76,7 +76,7 @@ def classpath() -> list[str]:
         # One lock for all builds, since they also share Maven's repository.
         with FileLock(built.parent / "lock"):
             if not _entries(built):
-                _build(root, sources, built)
+                _build(root, sources, built, ["-Pcuda"] if device == "cuda" else [])
     except OSError as error:
         raise CouldNotRun(
             f"Cannot build the Java port in {built.parent}: {error}. "
@@ -94,13 +94,13 @@ def _entries(built: Path) -> list[str]:
     return entries if all(Path(entry).exists() for entry in entries) else []
 
 
-def _build(root: Path, sources: list[Path], built: Path) -> None:
+def _build(root: Path, sources: list[Path], built: Path, profiles: list[str]) -> None:
     work = built.with_name("work")
     shutil.rmtree(work, ignore_errors=True)
     for source in sources:
         (work / source).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(root / source, work / source)
-    _run_maven(work, root)
+    _run_maven(work, root, profiles)
     result = work / "result"
     result.mkdir()
     for jar in work.glob("java/*/target/*.jar"):
@@ -116,7 +116,7 @@ def _build(root: Path, sources: list[Path], built: Path) -> None:
     shutil.rmtree(work)
 
 
-def _run_maven(work: Path, root: Path) -> None:
+def _run_maven(work: Path, root: Path, profiles: list[str]) -> None:
     environment = {**os.environ, "JAVA_HOME": str(java_home())}
     environment["MAVEN_OPTS"] = (
         f"-XX:-UsePerfData -XX:TieredStopAtLevel=1 {os.getenv('MAVEN_OPTS', '')}"
@@ -129,7 +129,7 @@ def _run_maven(work: Path, root: Path) -> None:
     print("Building the Java port with Maven (the first build downloads 150 MB)", file=sys.stderr)
     command = [
         maven, "--batch-mode", "--quiet", f"-Djavacpp.platform={_platform()}",
-        "-Dmaven.test.skip",  "package",
+        *profiles, "--threads=2", "-Dmaven.test.skip", "package",
         "dependency:build-classpath", "-DincludeScope=runtime", "-Dmdep.outputFile=target/needs",
     ]  # fmt: skip
     with subprocess.Popen(

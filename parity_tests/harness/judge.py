@@ -123,7 +123,9 @@ class Judge:
             others = {s: views - set(case.about) for s, views in self._failing_views.items()}
             comparisons = self._leaving_out(others)
             (trial,) = self.lockstep.compare([case.program], comparisons)
-        if surprise := case.surprise_in(trial.expected):
+        # The values that cases expect are the CPU's. Elsewhere, torch alone is the oracle.
+        is_on_cpu = self.lockstep.oracle.launch.device == "cpu"
+        if is_on_cpu and (surprise := case.surprise_in(trial.expected)):
             reason = f"torch itself does not do what {case.name} says: {surprise}."
             return Outcome(case.name, case.area, "could not run", reason=reason)
         findings = [self._explainer.breakdown(trial, subject) for subject in trial.breakdowns]

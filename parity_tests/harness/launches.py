@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +18,13 @@ def adapter(name: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", f"parity_tests.adapters.{name}", *arguments]
 
 
-def jvm_options(classpath: Sequence[str] = ()) -> list[str]:
+def jvm_options(classpath: Sequence[str] = (), device: str = "cpu") -> list[str]:
     """The JVM's library, then its flags."""
     library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
     cache = java_build.cache_folder()
     return [
         str(java_build.java_home() / "lib" / "server" / library),
-        f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath()])}",
+        f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath(device)])}",
         "--enable-native-access=ALL-UNNAMED",
         "-XX:+UseSerialGC",
         "-XX:-UsePerfData",
@@ -34,13 +35,22 @@ def jvm_options(classpath: Sequence[str] = ()) -> list[str]:
     ]
 
 
+def require_gpu() -> None:
+    asking = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    if subprocess.run([sys.executable, "-P", "-c", asking], capture_output=True).returncode:
+        raise CouldNotRun(
+            "--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds none. "
+            "Leave the flag out to run on the CPU."
+        )
+
+
 def python_port(module: str) -> Launch:
     return Launch(adapter("python", module), flags=["--python", module])
 
 
-def java_port(port_class: str, classpath: str | None = None) -> Launch:
+def java_port(port_class: str, classpath: str | None = None, device: str = "cpu") -> Launch:
     entries = classpath.split(os.pathsep) if classpath else []
-    options = jvm_options([jar for entry in entries for jar in _expanded(entry)])
+    options = jvm_options([jar for entry in entries for jar in _expanded(entry)], device)
     return Launch(
         # A check is over before the optimising compiler would pay for itself.
         adapter("jvm", port_class, *options, "-XX:TieredStopAtLevel=1"),
@@ -66,8 +76,13 @@ def reference() -> Launch:
     return replace(python_port("python_ref"), name="reference", flags=(), is_ours=True)
 
 
-def bundled_java() -> Launch:
-    return replace(java_port("ampparity.bridge.BundledPort"), name="Java", flags=(), is_ours=True)
+def bundled_java(device: str = "cpu") -> Launch:
+    return replace(
+        java_port("ampparity.bridge.BundledPort", device=device),
+        name="Java",
+        flags=(),
+        is_ours=True,
+    )
 
 
 def _expanded(entry: str) -> list[str]:

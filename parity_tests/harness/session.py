@@ -31,6 +31,7 @@ class Options:
     known_failures: Mapping[str, str] = field(default_factory=dict)
     timeout: float = ANSWER_SECONDS
     keyword: str = ""
+    device: str = "cpu"
 
 
 @contextmanager
@@ -40,14 +41,16 @@ def open_judge(options: Options) -> Iterator[Judge]:
         subjects: list[Subject] = []
 
         def start(launch: Launch) -> Subject:
-            subjects.append(subject := Subject(launch))
+            subjects.append(subject := Subject(replace(launch, device=options.device)))
             stack.callback(subject.close)
             return subject
 
         oracle, reference = start(launches.oracle()), start(launches.reference())
         port = _port(options)
         last = start(
-            replace(port, answer_seconds=options.timeout) if port else launches.bundled_java()
+            replace(port, answer_seconds=options.timeout)
+            if port
+            else launches.bundled_java(options.device)
         )
         for subject in reversed(subjects):
             subject.greet()
@@ -72,6 +75,8 @@ def setting_of(judge: Judge, options: Options) -> Setting:
     limits = ["core rules only"] if options.level == "core" else []
     if is_other_torch(oracle):
         limits.append("without the rules that changed after torch 2.10")
+    if options.device != "cpu":
+        limits.append(f"on {options.device}")
     if options.examples == 0:
         limits.append("no random search")
     if options.keyword:
@@ -103,7 +108,7 @@ def _port(options: Options) -> Launch | None:
     if options.python is not None:
         return launches.python_port(options.python)
     if options.java is not None:
-        return launches.java_port(options.java, options.classpath)
+        return launches.java_port(options.java, options.classpath, options.device)
     if options.command is not None:
         return launches.command_port(options.command)
     return None

@@ -8,7 +8,7 @@ import msgspec
 
 from parity_tests.harness.child import Child, Trouble
 from parity_tests.harness.errors import CouldNotRun
-from parity_tests.protocol import VERSION, ops, wire
+from parity_tests.protocol import DEVICE_VARIABLE, VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation
 from parity_tests.protocol.features import Feature
 
@@ -28,6 +28,7 @@ class Launch:
     name: str | None = None  # None: as it introduces itself
     flags: Sequence[str] = ()  # how to name it on the command line
     is_ours: bool = False
+    device: str = "cpu"  # where it keeps its tensors
     answer_seconds: float = ANSWER_SECONDS
     hello_seconds: float = HELLO_SECONDS
 
@@ -49,13 +50,13 @@ class Subject:
         self.name = launch.name or " ".join(launch.flags[1:2]) or launch.command[0]
         self.offers: frozenset[Feature] = frozenset()
         self.versions: dict[str, str] = {}
-        self._child: Child | None = Child(launch.command)
+        self._child: Child | None = self._new_child()
         self._greeted = False
         self._sent = 0
         self._restarts_left = _RESTARTS
 
     def greet(self) -> None:
-        child = self._child = self._child or Child(self.launch.command)
+        child = self._child = self._child or self._new_child()
         child.send(wire.line(0, ops.Hello(VERSION)))
         try:
             greeting = _read(next(child.answers(self.launch.hello_seconds)), 0, _greeting)
@@ -109,6 +110,9 @@ class Subject:
         self._restarts_left = -1
         self._drop_child()
 
+    def _new_child(self) -> Child:
+        return Child(self.launch.command, {DEVICE_VARIABLE: self.launch.device})
+
     def _drop_child(self) -> None:
         if self._child:
             self._child.close()
@@ -119,6 +123,11 @@ class Subject:
             raise CouldNotRun(
                 f"{self.name} speaks protocol {greeting.protocol}, and this amp-parity speaks "
                 f"{VERSION}. Answer hello with {VERSION}, or upgrade amp-parity."
+            )
+        if greeting.versions.get("device", "cpu") != self.launch.device:
+            raise CouldNotRun(
+                f"{self.name} does not say that its tensors are on {self.launch.device}. "
+                f"It must read {DEVICE_VARIABLE}, and name the device among its versions."
             )
         if unknown := set(greeting.offers) - set(Feature):
             raise CouldNotRun(
@@ -134,7 +143,8 @@ class Subject:
             raise CouldNotRun(
                 f"{self.name} has neither a GradScaler nor autocast: nothing can be compared."
             )
-        return offers
+        # What operators do in a region is written down for the CPU only.
+        return offers if self.launch.device == "cpu" else offers - {Feature.PROBES, Feature.MODEL}
 
 
 def describe_tail(tail: str) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import jinja2
 
+from parity_tests.bench.results import Results
 from parity_tests.harness.report import Report, printable
 from parity_tests.training.record import Record
 
@@ -18,6 +19,10 @@ def training(record: Record) -> str:
     return _render(
         "training.html", record=record, verdict=record.verdict, charts=charts.of_training(record)
     )
+
+
+def bench(results: Results) -> str:
+    return _render("bench.html", results=results, verdict=results.verdict)
 
 
 def _render(template: str, **values: Any) -> str:

@@ -61,10 +61,10 @@ def java_arguments(plan: Plan) -> list[str]:
 
 
 def start_process(
-    kind: str, stack: ExitStack, name: str = "", environment: Mapping[str, str] = {}
+    kind: str, stack: ExitStack, device: str, name: str = "", environment: Mapping[str, str] = {}
 ) -> Job:
     if kind == "java":
-        command = launches.adapter("train_java", *launches.jvm_options())
+        command = launches.adapter("train_java", *launches.jvm_options(device=device))
     else:
         command = launches.adapter("train_python", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))
@@ -77,7 +77,7 @@ def ask_to_start(job: Job, kind: str, plan: Plan) -> None:
         job.ask("start", asdict(plan.settings))
 
 
-def start_sides(ranks: int, stack: ExitStack) -> list[Side]:
+def start_sides(ranks: int, stack: ExitStack, device: str = "cpu") -> list[Side]:
     """The stack ends them. With one rank, they serve any number of runs on the same natives."""
     kinds = {name: [name] * ranks for name in (ORACLE, "reference", "java")}
     if ranks > 1:
@@ -86,7 +86,7 @@ def start_sides(ranks: int, stack: ExitStack) -> list[Side]:
     for (name, members), port in zip(kinds.items(), free_ports(len(kinds)), strict=True):
         titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
         jobs = [
-            start_process(kind, stack, titles[rank], rank_environment(rank, ranks, port))
+            start_process(kind, stack, device, titles[rank], rank_environment(rank, ranks, port))
             for rank, kind in enumerate(members)
         ]
         sides.append(Side(name, members, jobs))

@@ -7,9 +7,12 @@ import torch
 
 import python_ref
 from parity_tests.adapters.channel import Channel, run_child
+from parity_tests.adapters.probes import timing
 
 
 class Probes:
+    measure = staticmethod(timing.measure)
+
     def guarded(self, settings: dict[str, Any], iterations: list[dict[str, Any]]) -> list[Any]:
         trace = []
         scaler = python_ref.GradScaler("cpu", **settings)

@@ -8,7 +8,7 @@ import torch
 
 from parity_tests.adapters.python.regions import Regions, probe, read_flags
 from parity_tests.adapters.python.scaling import Scaling, offered_by_scaler
-from parity_tests.adapters.python.tensors import Tensors, output_of
+from parity_tests.adapters.python.tensors import DEVICE, Tensors, output_of
 from parity_tests.protocol import VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation, Output
 from parity_tests.protocol.features import AUTOCAST_FEATURES, Feature
@@ -40,6 +40,7 @@ class Driver:
             versions = {
                 "torch": str(torch.__version__),
                 "instructions": torch.backends.cpu.get_cpu_capability(),
+                "device": DEVICE,
             }
             return Greeting(VERSION, self._name, sorted(self._offers), versions)
         if isinstance(request, ops.Reset):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import torch
 
-from parity_tests.adapters.python.tensors import Tensors, output_of, tensor_of
+from parity_tests.adapters.python.tensors import DEVICE, Tensors, output_of, tensor_of
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Output, SavedState
 from parity_tests.protocol.features import SCALER_FEATURES, Feature
@@ -114,7 +114,7 @@ def _construct(scaler_class: Any, op: ops.NewScaler) -> Any:
     if not _class_takes(scaler_class, "enabled"):
         arguments.pop("enabled", None)
     if _class_takes(scaler_class, "device"):
-        arguments["device"] = "cpu"
+        arguments["device"] = DEVICE
     return scaler_class(**arguments)
 
 

@@ -1,14 +1,17 @@
 """The parameters and optimizers that a port is tried on."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from parity_tests.protocol import ops
+from parity_tests.protocol import DEVICE_VARIABLE, ops
 from parity_tests.protocol.answers import Output
+
+DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
 
 
 class PlainSgd(torch.optim.Optimizer):
@@ -31,7 +34,7 @@ class PlainSgd(torch.optim.Optimizer):
 
 
 def tensor_of(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
-    return torch.tensor(values, dtype=torch.float64).to(dtype)
+    return torch.tensor(values, dtype=torch.float64).to(DEVICE, dtype)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -85,7 +88,7 @@ class Tensors:
             parameter = self.parameters[name]
             wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
             terms.append((parameter * tensor_of(values, wide).view(parameter.shape)).sum())
-        return sum(terms[1:], terms[0]) if terms else torch.zeros((), requires_grad=True)
+        return sum(terms[1:], terms[0])
 
     def model_loss(self, op: ops.Forward) -> torch.Tensor:
         """Layers of width one: a longer dot product would depend on the BLAS in use."""
@@ -104,7 +107,7 @@ class Tensors:
     def _add(self, op: ops.AddParameters) -> None:
         for name in op.names:
             if name not in self.parameters:
-                ones = torch.ones(op.shape, dtype=getattr(torch, op.dtype))
+                ones = torch.ones(op.shape, dtype=getattr(torch, op.dtype), device=DEVICE)
                 self.parameters[name] = torch.nn.Parameter(ones, requires_grad=not op.frozen)
         added = [self.parameters[name] for name in op.names]
         optimizer = self.optimizers.get(op.optimizer)
@@ -126,7 +129,7 @@ class Tensors:
 def _laid_out(op: ops.SetGradient, parameter: torch.Tensor) -> torch.Tensor:
     values = tensor_of(op.values, parameter.dtype)
     if op.layout == "sparse":
-        indices = torch.tensor([op.indices], dtype=torch.int64)
+        indices = torch.tensor([op.indices], dtype=torch.int64, device=DEVICE)
         return torch.sparse_coo_tensor(indices, values, parameter.shape)
     dense = values.view(parameter.shape)
     if op.layout == "transposed":

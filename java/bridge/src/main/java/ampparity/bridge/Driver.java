@@ -87,6 +87,7 @@ public final class Driver {
     JsonObject versions = new JsonObject();
     versions.addProperty("libtorch", libtorchVersion());
     versions.addProperty("JDK", System.getProperty("java.version"));
+    versions.addProperty("device", Tensors.DEVICE);
     answer.add("versions", versions);
   }
 

@@ -21,7 +21,7 @@ final class Json {
     Tensor stored = tensor.is_sparse() ? tensor._values() : tensor;
     double[] values = new double[(int) stored.numel()];
     if (values.length > 0) {
-      stored.detach().to(ScalarType.Double).contiguous().data_ptr_double().get(values);
+      stored.detach().to(ScalarType.Double).cpu().contiguous().data_ptr_double().get(values);
     }
     return arrayOf(values);
   }

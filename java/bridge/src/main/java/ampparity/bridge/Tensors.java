@@ -6,6 +6,7 @@ import java.util.HashMap;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import org.bytedeco.pytorch.Device;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.OptimizerParamGroup;
 import org.bytedeco.pytorch.SGD;
@@ -19,13 +20,14 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 /** The parameters and optimizers that a port is tried on. Every call needs an open scope. */
 final class Tensors implements AutoCloseable {
   static final String FIRST_PARAMETER = "p";
+  static final String DEVICE = System.getenv().getOrDefault("AMP_PARITY_DEVICE", "cpu");
 
   private final Map<String, Tensor> parameters = new LinkedHashMap<>();
   private final Map<String, Optimizer> optimizers = new HashMap<>();
   private final Map<String, List<List<String>>> groups = new HashMap<>();
 
   Tensors() {
-    keep(FIRST_PARAMETER, torch.ones(1), true);
+    keep(FIRST_PARAMETER, placed(torch.ones(1), ScalarType.Float), true);
     addToGroup("a", 0, List.of(FIRST_PARAMETER));
   }
 
@@ -34,7 +36,11 @@ final class Tensors implements AutoCloseable {
     if (values.length > 0) {
       wide.data_ptr_double().put(values);
     }
-    return wide.to(dtype);
+    return placed(wide, dtype);
+  }
+
+  private static Tensor placed(Tensor tensor, ScalarType dtype) {
+    return tensor.to(new Device(DEVICE), dtype);
   }
 
   Tensor parameter(String name) {
@@ -50,7 +56,7 @@ final class Tensors implements AutoCloseable {
     for (String name : names) {
       if (!parameters.containsKey(name)) {
         Tensor ones = torch.ones(1).squeeze().expand(request.integers("shape")).clone();
-        keep(name, ones.to(request.dtype()), !request.flag("frozen"));
+        keep(name, placed(ones, request.dtype()), !request.flag("frozen"));
       }
     }
     addToGroup(request.text("optimizer"), request.integer("group"), names);
@@ -91,7 +97,7 @@ final class Tensors implements AutoCloseable {
       Tensor term = parameter.mul(gradient.view_as(parameter)).sum();
       loss = loss == null ? term : loss.add(term);
     }
-    return loss == null ? torch.zeros(1).squeeze().set_requires_grad(true) : loss;
+    return loss;
   }
 
   Tensor modelLoss(Request request) {

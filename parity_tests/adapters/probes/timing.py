@@ -1,0 +1,58 @@
+"""torch's side of the micro-benchmarks. Micro.java has ours."""
+
+import time
+from collections.abc import Callable
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+
+def measure(benchmark: str, parameters: dict[str, str], milliseconds: int) -> list[float]:
+    """The seconds for one call, in each of three rounds after a warm-up."""
+    call = {"Micro.unscaleAndUpdate": _unscale_and_update, "Micro.autocast": _autocast}[benchmark](
+        parameters
+    )
+    return [_round(call, length * milliseconds / 1000) for length in (2, 1, 1, 1)][1:]
+
+
+def _round(call: Callable[[], None], seconds: float) -> float:
+    calls, batch, start = 0, 1, time.perf_counter()
+    while (spent := time.perf_counter() - start) < seconds:
+        for _ in range(batch):
+            call()
+        calls += batch
+        batch *= 2 if spent < seconds / 20 else 1  # so that reading the clock costs nothing
+    return spent / calls
+
+
+def _unscale_and_update(parameters: dict[str, str]) -> Callable[[], None]:
+    device = parameters["device"]
+    weights = [
+        torch.ones(int(parameters["size"]), device=device, requires_grad=True)
+        for _ in range(int(parameters["tensors"]))
+    ]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    optimizer = torch.optim.SGD(weights, lr=1)
+    scaler = GradScaler(device, -1.0, growth_interval=2**31 - 1)
+    scaler.scale(torch.ones(1, device=device))
+
+    def call() -> None:
+        scaler.unscale_(optimizer)
+        scaler.update()
+
+    def call_and_wait() -> None:  # as Java does, which reads the overflow flag
+        call()
+        torch.cuda.synchronize()
+
+    return call if device == "cpu" else call_and_wait
+
+
+def _autocast(parameters: dict[str, str]) -> Callable[[], None]:
+    device = parameters["device"]
+
+    def call() -> None:
+        with torch.autocast(device, torch.float16):
+            pass
+
+    return call

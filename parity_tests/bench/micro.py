@@ -1,0 +1,63 @@
+"""The scaler, autocast and the prefetcher by themselves: JMH against torch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+
+from parity_tests.bench.results import Ratio, Samples
+from parity_tests.harness import launches
+from parity_tests.harness.job import Job, start_job
+from parity_tests.training.sides import wheel_libtorch
+
+_TURNS, _MILLISECONDS = 2, 100
+_UNSCALE = "Micro.unscaleAndUpdate"
+# tensors, values in each, and the target against torch
+_SIZES = [
+    (10, 64, 0.5),
+    (100, 64, 0.5),
+    (1000, 64, 0.5),
+    (10_000, 64, None),
+    (200, 100_000, 1.0),
+    (1, 20_000_000, 1.0),
+]
+_Entry = tuple[Job, str, Mapping[str, object]]
+
+
+def measure(device: str) -> Iterator[Ratio]:
+    options = [*launches.jvm_options(device=device), "-Djmh.ignoreLock=true"]
+    with ExitStack() as stack:
+        python = stack.enter_context(start_job("torch", launches.adapter("probes.python")))
+        java = stack.enter_context(
+            start_job("Java", launches.adapter("probes.java", str(wheel_libtorch()), *options))
+        )
+        for _ in range(4):  # until the JVM's compiler is done
+            _in_turn((java, _UNSCALE, {"device": device}))
+        for tensors, size, target in _SIZES:
+            given, what = (
+                {"tensors": tensors, "size": size, "device": device},
+                f"unscale + update, {tensors:,} x {size:,}",
+            )
+            ours, torch = _in_turn((java, _UNSCALE, given), (python, _UNSCALE, given))
+            yield Ratio(what, ours, "torch", torch, target)
+            if target:
+                (each,) = _in_turn((java, "Micro.eachTensor", given))
+                yield Ratio(what, ours, "the blog port's way", each, 0.1)
+            if target == 1:
+                ours, floor = _in_turn((java, _UNSCALE, given), (java, "Micro.multiply", given))
+                yield Ratio(what, ours, "mul_", floor, 1.1 if tensors == 1 else None)
+        ours, torch = _in_turn(
+            *((job, "Micro.autocast", {"device": device}) for job in (java, python))
+        )
+        yield Ratio("autocast, enter + exit", ours, "torch", torch, 0.25)
+        ours, plain = _in_turn(
+            *((java, "Loading.step", {"prefetch": p}) for p in ("true", "false"))
+        )
+        yield Ratio("prefetcher", ours, "none", plain, 0.6)
+
+
+def _in_turn(*entries: _Entry) -> list[Samples]:
+    samples = [Samples([]) for _ in entries]
+    for _ in range(_TURNS):
+        for sample, (job, benchmark, given) in zip(samples, entries, strict=True):
+            as_text = {key: str(value) for key, value in given.items()}
+            sample.values.extend(job.call("measure", benchmark, as_text, _MILLISECONDS))
+    return samples
