@@ -8,7 +8,7 @@ from parity_tests.harness import launches
 from parity_tests.harness.job import Job, start_job
 from parity_tests.training.sides import wheel_libtorch
 
-_TURNS, _MILLISECONDS = 2, 100
+_TURNS, _MILLISECONDS = 3, 80
 _UNSCALE = "Micro.unscaleAndUpdate"
 # tensors, values in each, and the target against torch
 _SIZES = [
@@ -48,10 +48,11 @@ def measure(device: str) -> Iterator[Ratio]:
             *((job, "Micro.autocast", {"device": device}) for job in (java, python))
         )
         yield Ratio("autocast, enter + exit", ours, "torch", torch, 0.25)
-        ours, plain = _in_turn(
-            *((java, "Loading.step", {"prefetch": p}) for p in ("true", "false"))
-        )
-        yield Ratio("prefetcher", ours, "none", plain, 0.6)
+        for waits, loading in ((True, "waits"), (False, "computes")):
+            ours, plain = _in_turn(
+                *((java, "Loading.step", {"prefetch": p, "waits": waits}) for p in (True, False))
+            )
+            yield Ratio(f"prefetcher, when loading {loading}", ours, "none", plain, 0.6)
 
 
 def _in_turn(*entries: _Entry) -> list[Samples]:

@@ -53,7 +53,8 @@ class Ratio:
     def result(self) -> str:
         if self.target is None:
             return ""
-        noise = (self.java.spread + self.other.spread) / 2
+        # Only "no slower" can be a matter of noise: both sides then run the same kernel.
+        noise = (self.java.spread + self.other.spread) / 2 if self.target == 1 else 0
         if self.ratio <= self.target:
             return "met"
         return "within the spread" if self.ratio <= self.target * (1 + noise) else "missed"

@@ -12,11 +12,10 @@ import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.CompilationUnit;
 import org.bytedeco.pytorch.Function;
 import org.bytedeco.pytorch.GenericList;
-import org.bytedeco.pytorch.GraphOptimizerEnabledGuard;
+import org.bytedeco.pytorch.GradMode;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.IValueVector;
 import org.bytedeco.pytorch.Module;
-import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.QualifiedName;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.ScalarTypeOptional;
@@ -28,7 +27,8 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /** All that the scaler asks of libtorch. Each method frees what it creates, but for its result. */
 final class Kernels {
-  private static final Function UNSCALE = compile("unscale");
+  private static final Function UNSCALE = compile(false);
+  private static final Function CHECK = compile(true);
 
   private Kernels() {}
 
@@ -49,12 +49,12 @@ final class Kernels {
   }
 
   static Found unscale(Target target, float inverseScale) {
-    return run(target, inverseScale, false);
+    return run(UNSCALE, target, inverseScale);
   }
 
   /** For a fused optimizer, which unscales by itself and so can take float16 gradients. */
   static Found check(Target target) {
-    return run(target, 1, true);
+    return run(CHECK, target, 1);
   }
 
   static List<String> overflowedParameters(Module model) {
@@ -75,19 +75,22 @@ final class Kernels {
     }
   }
 
-  /** The walk over the parameters runs in TorchScript: from Java each costs several JNI calls. */
-  private static Found run(Target target, float inverseScale, boolean takesHalf) {
-    try (PointerScope scope = new PointerScope();
-        NoGradGuard noGrad = new NoGradGuard();
-        GraphOptimizerEnabledGuard asWritten = new GraphOptimizerEnabledGuard(false)) {
-      IValueVector stack =
-          new IValueVector(
-              // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
-              new IValue(new GenericList((Pointer) target.parameters())),
-              new IValue((double) inverseScale),
-              new IValue(takesHalf),
-              new IValue((long) ScalarType.Undefined.value));
-      UNSCALE.run(stack);
+  /**
+   * The walk over the parameters runs in TorchScript: from Java each costs several JNI calls. The
+   * two settings of the thread are put back by hand, since a guard object costs as much as a
+   * tensor.
+   */
+  private static Found run(Function function, Target target, float inverseScale) {
+    boolean gradWasEnabled = GradMode.is_enabled();
+    boolean wasOptimizing = torch.getGraphExecutorOptimize();
+    try (PointerScope scope = new PointerScope()) {
+      GradMode.set_enabled(false);
+      torch.setGraphExecutorOptimize(false);
+      IValueVector stack = new IValueVector();
+      // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
+      stack.push_back(new IValue(new GenericList((Pointer) target.parameters())));
+      stack.push_back(new IValue((double) inverseScale));
+      function.run(stack);
       return switch ((int) stack.get(0).toInt()) {
         case 0 -> Found.NOTHING;
         case 1 -> Found.FINITE;
@@ -98,18 +101,23 @@ final class Kernels {
                     + " ones. Keep the parameters in float32.");
       };
     } finally {
+      GradMode.set_enabled(gradWasEnabled);
+      torch.setGraphExecutorOptimize(wasOptimizing);
       Reference.reachabilityFence(target);
     }
   }
 
-  private static Function compile(String name) {
+  private static Function compile(boolean takesHalf) {
     try (PointerScope scope = new PointerScope();
-        InputStream source = Kernels.class.getResourceAsStream(name + ".torchscript")) {
-      CompilationUnit unit =
-          torch.compile(new String(source.readAllBytes(), StandardCharsets.UTF_8));
+        InputStream file = Kernels.class.getResourceAsStream("unscale.torchscript")) {
+      String source =
+          new String(file.readAllBytes(), StandardCharsets.UTF_8)
+              .replace("TAKES_HALF", takesHalf ? "True" : "False")
+              .replace("UNDEFINED", Byte.toString(ScalarType.Undefined.value));
+      CompilationUnit unit = torch.compile(source);
       // Code, like a class, lives as long as the process: no scope or collection may free it.
       unit.retainReference().deallocate(false);
-      return unit.get_function(new QualifiedName(name));
+      return unit.get_function(new QualifiedName("unscale"));
     } catch (IOException e) {
       throw new UncheckedIOException(e);
     }
