@@ -8,8 +8,9 @@ from parity_tests.harness import launches
 from parity_tests.harness.job import Job, start_job
 from parity_tests.training.sides import wheel_libtorch
 
-_TURNS, _MILLISECONDS = 3, 80
+_TURNS, _MILLISECONDS = 11, 30
 _UNSCALE = "Micro.unscaleAndUpdate"
+_IN_JAVA = (_UNSCALE, "Micro.multiply", "Micro.eachTensor")
 # tensors, values in each, and the target against torch
 _SIZES = [
     (10, 64, 0.5),
@@ -29,20 +30,19 @@ def measure(device: str) -> Iterator[Ratio]:
         java = stack.enter_context(
             start_job("Java", launches.adapter("probes.java", str(wheel_libtorch()), *options))
         )
-        for _ in range(4):  # until the JVM's compiler is done
+        for _ in range(3):  # until the JVM's compiler is done
             _in_turn((java, _UNSCALE, {"device": device}))
         for tensors, size, target in _SIZES:
             given, what = (
                 {"tensors": tensors, "size": size, "device": device},
                 f"unscale + update, {tensors:,} x {size:,}",
             )
-            ours, torch = _in_turn((java, _UNSCALE, given), (python, _UNSCALE, given))
+            torch, ours, floor, each = _in_turn(
+                (python, _UNSCALE, given), *((java, name, given) for name in _IN_JAVA)
+            )
             yield Ratio(what, ours, "torch", torch, target)
-            if target:
-                (each,) = _in_turn((java, "Micro.eachTensor", given))
-                yield Ratio(what, ours, "the blog port's way", each, 0.1)
+            yield Ratio(what, ours, "the blog port's way", each, target and 0.1)
             if target == 1:
-                ours, floor = _in_turn((java, _UNSCALE, given), (java, "Micro.multiply", given))
                 yield Ratio(what, ours, "mul_", floor, 1.1 if tensors == 1 else None)
         ours, torch = _in_turn(
             *((job, "Micro.autocast", {"device": device}) for job in (java, python))
@@ -60,5 +60,5 @@ def _in_turn(*entries: _Entry) -> list[Samples]:
     for _ in range(_TURNS):
         for sample, (job, benchmark, given) in zip(samples, entries, strict=True):
             as_text = {key: str(value) for key, value in given.items()}
-            sample.values.extend(job.call("measure", benchmark, as_text, _MILLISECONDS))
+            sample.values.append(job.call("measure", benchmark, as_text, _MILLISECONDS))
     return samples

@@ -4,6 +4,7 @@ import platform
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -44,9 +45,13 @@ class Ratio:
     against: str
     other: Samples
     target: float | None = None
+    paired: bool = True
 
     @property
     def ratio(self) -> float:
+        """Of turns that came one after the other, where it can be: a shared machine drifts."""
+        if self.paired:
+            return median(map(truediv, self.java.values, self.other.values))
         return self.java.median / self.other.median
 
     @property

@@ -9,7 +9,7 @@ from parity_tests.harness.job import Job
 from parity_tests.training.sides import ORACLE, Plan, ask_to_start, start_process
 from python_ref.workloads.settings import WORKLOADS, Settings
 
-_ROUNDS, _ROUND_SECONDS = 5, 0.15
+_ROUNDS, _ROUND_SECONDS = 11, 0.04
 _JIT_STEPS = 2500  # small steps, for the JVM's compiler
 
 
@@ -48,11 +48,17 @@ def of_precisions_and_natives(device: str) -> Iterator[Ratio]:
         for precision in ("bf16", "fp16"):
             what = f"{workload}, full, {precision}"
             low_time, low_memory = _alone(Plan(replace(plan.settings, precision=precision)))
-            yield Ratio(f"step, {what}", low_time, "fp32", time)
+            yield Ratio(f"step, {what}", low_time, "fp32", time, paired=False)
             if memory.median:
                 yield Ratio(f"peak memory, {what}", low_memory, "fp32", memory)
         on_maven, _ = _alone(replace(plan, on_wheel=False))
-        yield Ratio(f"step, {workload}, full, fp32, Maven's natives", on_maven, "the wheel's", time)
+        yield Ratio(
+            f"step, {workload}, full, fp32, Maven's natives",
+            on_maven,
+            "the wheel's",
+            time,
+            paired=False,
+        )
 
 
 def _alone(plan: Plan) -> tuple[Samples, Samples]:

@@ -71,6 +71,9 @@ class Explainer:
         )
 
     def _last_observations(self, program: ops.Program) -> dict[Subject, Observation]:
+        for column in self.columns:
+            if not column.offers:
+                column.greet()
         able = [c for c in self.columns if needs_of(program) <= c.offers]
         runs = {column: column.run([program])[0] for column in able}
         return {column: run.observations[-1] for column, run in runs.items() if not run.trouble}

@@ -120,6 +120,8 @@ class ParityPlugin:
             report.failed and outcome is None and _JUDGING & set(getattr(item, "fixturenames", ()))
         ):
             outcome = Outcome(item.name, "set-up", "could not run", reason=report.longreprtext)
+        elif report.failed and outcome is None:  # or the verdict could say parity beside it
+            outcome = Outcome(item.name, "other tests", "failed", reason=f"{item.name} failed.")
         if outcome and call.when != "teardown":
             # xdist carries a report's plain attributes from its workers.
             vars(report)["parity"] = msgspec.json.encode(outcome).decode()

@@ -60,7 +60,7 @@ class Report:
             wrong = " and ".join(sorted({finding.subject for finding in divergences}))
             core = f"NO PARITY: {count(len(divergences), 'divergence')} from {oracle}, in {wrong}"
         elif self.exit_status == DIVERGENCE:
-            core = "FAILED: the list of known failures is out of date"
+            core = f"FAILED: {count(self._counts['failed'], 'check')}, as said above"
         elif self._counts["could not run"]:
             core = "COULD NOT RUN: not every check could be made"
         elif self.exit_status == COULD_NOT_RUN:

@@ -38,21 +38,23 @@ class Options:
 def open_judge(options: Options) -> Iterator[Judge]:
     with ExitStack() as stack:
         stack.enter_context(interrupted_by_termination())
-        subjects: list[Subject] = []
-
-        def start(launch: Launch) -> Subject:
-            subjects.append(subject := Subject(replace(launch, device=options.device)))
-            stack.callback(subject.close)
-            return subject
-
-        oracle, reference = start(launches.oracle()), start(launches.reference())
         port = _port(options)
-        last = start(
+        tested = (
             replace(port, answer_seconds=options.timeout)
             if port
             else launches.bundled_java(options.device)
         )
-        for subject in reversed(subjects):
+        subjects = oracle, reference, last = [
+            Subject(replace(launch, device=options.device))
+            for launch in (launches.oracle(), launches.reference(), tested)
+        ]
+        for subject in subjects:
+            stack.callback(subject.close)
+        # Beside someone's port, the reference is only started if there is a divergence to show.
+        needed = [last, oracle] if port else [last, reference, oracle]
+        for subject in needed:
+            subject.start()
+        for subject in needed:
             subject.greet()
         if last.name in (oracle.name, reference.name):
             last.name += " (port)"

@@ -45,18 +45,24 @@ class Run:
 
 class Subject:
     def __init__(self, launch: Launch) -> None:
-        """Starts the process without waiting for it, so that several can load at once."""
         self.launch = launch
         self.name = launch.name or " ".join(launch.flags[1:2]) or launch.command[0]
         self.offers: frozenset[Feature] = frozenset()
         self.versions: dict[str, str] = {}
-        self._child: Child | None = self._new_child()
+        self._child: Child | None = None
         self._greeted = False
         self._sent = 0
         self._restarts_left = _RESTARTS
 
+    def start(self) -> Child:
+        """Does not wait for the process, so that several can load at once."""
+        self._child = self._child or Child(
+            self.launch.command, {DEVICE_VARIABLE: self.launch.device}
+        )
+        return self._child
+
     def greet(self) -> None:
-        child = self._child = self._child or self._new_child()
+        child = self.start()
         child.send(wire.line(0, ops.Hello(VERSION)))
         try:
             greeting = _read(next(child.answers(self.launch.hello_seconds)), 0, _greeting)
@@ -109,9 +115,6 @@ class Subject:
     def close(self) -> None:
         self._restarts_left = -1
         self._drop_child()
-
-    def _new_child(self) -> Child:
-        return Child(self.launch.command, {DEVICE_VARIABLE: self.launch.device})
 
     def _drop_child(self) -> None:
         if self._child:

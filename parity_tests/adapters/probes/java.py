@@ -18,9 +18,9 @@ class Probes:
         self._pytorch, self._ours = self._bytedeco.pytorch, jpype.JPackage("ampparity")
         self._torch.set_num_threads(1)
 
-    def measure(self, benchmark: str, parameters: dict[str, str], milliseconds: int) -> list[float]:
+    def measure(self, benchmark: str, parameters: dict[str, str], milliseconds: int) -> float:
         pairs = [text for pair in parameters.items() for text in pair]
-        return list(self._ours.benchmarks.Jmh.measure(benchmark, pairs, milliseconds))
+        return float(self._ours.benchmarks.Jmh.measure(benchmark, pairs, milliseconds))
 
     def leaks(self) -> dict[str, Any]:
         # The set-up lives in a scope too, so that no collection can lower the count during a step.

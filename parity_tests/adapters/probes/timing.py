@@ -7,12 +7,13 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 
-def measure(benchmark: str, parameters: dict[str, str], milliseconds: int) -> list[float]:
-    """The seconds for one call, in each of three rounds after a warm-up."""
+def measure(benchmark: str, parameters: dict[str, str], milliseconds: int) -> float:
+    """The seconds for one call, after a warm-up of the same length."""
     call = {"Micro.unscaleAndUpdate": _unscale_and_update, "Micro.autocast": _autocast}[benchmark](
         parameters
     )
-    return [_round(call, length * milliseconds / 1000) for length in (2, 1, 1, 1)][1:]
+    _round(call, milliseconds / 1000)
+    return _round(call, milliseconds / 1000)
 
 
 def _round(call: Callable[[], None], seconds: float) -> float:

@@ -15,10 +15,10 @@ public final class Jmh {
   private Jmh() {}
 
   /**
-   * The seconds for one call, in each of three rounds after a warm-up. It does not fork, since the
+   * The seconds for one call, after a warm-up of the same length. It does not fork, since the
    * caller's JVM is the one that has the chosen libtorch.
    */
-  public static double[] measure(String benchmark, String[] parameters, int milliseconds)
+  public static double measure(String benchmark, String[] parameters, int milliseconds)
       throws RunnerException {
     ChainedOptionsBuilder options =
         new OptionsBuilder()
@@ -27,17 +27,14 @@ public final class Jmh {
             .timeUnit(TimeUnit.SECONDS)
             .forks(0)
             .warmupIterations(1)
-            .warmupTime(TimeValue.milliseconds(2L * milliseconds))
-            .measurementIterations(3)
+            .warmupTime(TimeValue.milliseconds(milliseconds))
+            .measurementIterations(1)
             .measurementTime(TimeValue.milliseconds(milliseconds))
             .shouldFailOnError(true)
             .verbosity(VerboseMode.SILENT);
     for (int i = 0; i < parameters.length; i += 2) {
       options.param(parameters[i], parameters[i + 1]);
     }
-    return new Runner(options.build())
-        .runSingle().getAggregatedResult().getIterationResults().stream()
-            .mapToDouble(round -> round.getPrimaryResult().getScore())
-            .toArray();
+    return new Runner(options.build()).runSingle().getPrimaryResult().getScore();
   }
 }
