@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from python_ref.state.autocast import Autocast
+from python_ref.state.autocast import Autocast, Mode
 from python_ref.state.scaler import Found, Guards, Scaler, Stage, float32
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -103,6 +103,8 @@ def test_each_optimizer_skips_by_itself_and_the_worst_decides_the_update(scaler,
 def test_an_optimizer_steps_once_between_updates(scaler, finding):
     with pytest.raises(RuntimeError, match="Call update"):
         stepped(scaler, finding).stepped(0)
+    with pytest.raises(RuntimeError, match="unscaled already"):
+        stepped(scaler, finding).unscaled(0, finding)
     assert after(scaler, [finding]).progress(0).stage is Stage.READY
 
 
@@ -169,6 +171,14 @@ def test_each_exit_restores_what_its_entry_found_and_only_the_last_clears_the_ca
         state, clears_cache = state.leave(outsides[depth])
         assert state == entered(nest[:depth])[0]
         assert clears_cache == (depth == 0)
+
+
+def test_autocast_starts_off_and_a_plain_region_is_on_except_on_cuda():
+    start = Autocast()
+    assert start == Autocast(
+        {"cpu": Mode(False, "bfloat16"), "cuda": Mode(False, "float16")}, True, 0
+    )
+    assert [start.region(device).mode.enabled for device in ("cpu", "cuda")] == [True, False]
 
 
 @seeded

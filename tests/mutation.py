@@ -85,6 +85,8 @@ class Reference:
         tests = [
             "tests/test_python_conventions.py",
             "tests/test_guards.py",
+            "parity_tests/test_reference.py",
+            "--noconftest",
             "-k",
             "reference or guards",
         ]
@@ -94,7 +96,9 @@ class Reference:
             sys.dont_write_bytecode = True
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             for name in [
-                name for name in sys.modules if name.partition(".")[0] in ("tests", "python_ref")
+                name
+                for name in sys.modules
+                if name.partition(".")[0] in ("tests", "python_ref", "parity_tests")
             ]:
                 del sys.modules[name]
             os._exit(pytest.main(["-x", "--assert=plain", *tests]))

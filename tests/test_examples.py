@@ -63,7 +63,7 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path):
         "scale-sinks-to-subnormals",
         "scaling-is-legal-mid-iteration",
         "second-step",
-        "skipped-gradients-are-all-unscaled",
+        "skip-is-per-optimizer",
         "skipped-gradients-are-kept",
         "sparse-gradient-is-unscaled",
         "step-needs-a-gradient",

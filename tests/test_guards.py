@@ -96,6 +96,8 @@ def test_a_fused_optimizer_is_handed_the_scale_and_the_flag():
     run.optimizer._step_supports_amp_scaling = True
     run.step(INF)
     assert run.optimizer.given == [8, 1]
+    with pytest.raises(AssertionError, match="mid-iteration"):
+        copy.copy(run.scaler)
     run.scaler.update()
     run.step(1)
     assert (run.optimizer.given, run.model["w"].grad, vars(run.optimizer).get("found_inf")) == (
@@ -112,6 +114,8 @@ def test_a_fused_optimizer_is_handed_the_scale_and_the_flag():
 
 
 def test_guards_must_make_sense():
+    python_ref.GradScaler("cpu", 0.1, min_scale=0.1, max_scale=0.1)
+    python_ref.GradScaler("cpu", 0.7, min_scale=0.7, max_scale=0.7)
     Run(min_scale=8.0, max_scale=8.0, hysteresis=1, max_consecutive_skips=1)
     for guards in (
         {"min_scale": 9},

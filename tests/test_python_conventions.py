@@ -7,6 +7,7 @@ import copy
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,7 @@ def test_a_disabled_scaler_passes_anything_through_and_has_no_settings(amp):
     assert scaler.scale(ONE) is ONE
     assert scaler.step(Optimizer(), closure=1) == ((), {"closure": 1})
     scaler.load_state_dict({})
+    scaler.update(torch.ones(2))
     for getter in (scaler.get_growth_factor, scaler.get_backoff_factor, scaler.get_growth_interval):
         with pytest.raises(AttributeError):
             getter()
@@ -211,9 +213,39 @@ def test_the_reference_may_recurse_where_torch_leaks():
     assert flags() == (False, torch.bfloat16)
 
 
-def test_the_reference_refuses_an_exit_without_an_entry():
+def test_the_reference_refuses_a_second_exit():
+    with python_ref.autocast("cpu") as region:
+        pass
     with pytest.raises(RuntimeError, match="not open"):
-        python_ref.autocast("cpu").__exit__(None, None, None)
+        region.__exit__(None, None, None)
+
+
+def test_the_reference_refuses_early_what_torch_trips_over_later():
+    with pytest.raises(TypeError, match="is the device"):
+        python_ref.GradScaler(1024.0)
+    with pytest.raises(TypeError, match="dtype must be"):
+        python_ref.autocast("cpu", "float16")
+    optimizer = Optimizer()
+    optimizer.param_groups[0]["params"] = [types.SimpleNamespace(grad=torch.tensor([1j]))]
+    with pytest.raises(NotImplementedError):
+        started(python_ref).step(optimizer)
+
+
+def test_the_reference_enables_a_cuda_region_if_there_is_cuda(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.warns(UserWarning, match="CUDA is not available"):
+        python_ref.autocast("cuda")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with python_ref.autocast("cuda"):
+        assert torch.is_autocast_enabled("cuda")
+
+
+def test_the_reference_treats_other_devices_like_the_cpu():
+    assert python_ref.GradScaler("xpu").is_enabled()
+    with python_ref.autocast("xpu", torch.float16):
+        assert torch.is_autocast_enabled("xpu")
+    with pytest.warns(UserWarning, match="use float16 or bfloat16"):
+        python_ref.autocast("xpu", torch.float32)
 
 
 def test_the_reference_does_not_lean_on_torchs_amp():

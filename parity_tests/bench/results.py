@@ -4,7 +4,6 @@ import platform
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from operator import truediv
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -51,7 +50,7 @@ class Ratio:
     def ratio(self) -> float:
         """Of turns that came one after the other, where it can be: a shared machine drifts."""
         if self.paired:
-            return median(map(truediv, self.java.values, self.other.values))
+            return median(a / b for a, b in zip(self.java.values, self.other.values, strict=True))
         return self.java.median / self.other.median
 
     @property

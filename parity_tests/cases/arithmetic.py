@@ -79,6 +79,14 @@ CASES = [
         Expect(scale=2.0**127),
     ),
     case(
+        "largest-float32-is-a-scale",
+        S.LARGE_SCALE,
+        "The largest float32 is a scale like any other.",
+        scaler(3.4028234663852886e38),
+        OVERFLOW,
+        Expect(scale=1.7014117331926443e38),
+    ),
+    case(
         "growth-to-infinity-is-refused",
         S.GROWTH_OVERFLOWS,
         "Growth that would overflow a float32 leaves the scale as it is, and still restarts the count.",

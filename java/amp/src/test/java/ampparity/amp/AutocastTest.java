@@ -77,6 +77,13 @@ class AutocastTest {
   }
 
   @Test
+  void otherDevicesGoByTheDtypeAsTheCpuDoes() {
+    try (Autocast region = Autocast.enable(DeviceType.XPU, ScalarType.Half)) {
+      assertThat(torch.is_autocast_enabled(DeviceType.XPU)).isTrue();
+    }
+  }
+
+  @Test
   void aDeviceWithoutAutocastIsRefused() {
     assertThatIllegalArgumentException().isThrownBy(() -> Autocast.enable(DeviceType.Meta));
   }
