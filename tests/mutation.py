@@ -11,7 +11,6 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,10 +19,9 @@ import torch  # noqa: F401 (for the forks)
 from parity_tests.cases import CASES
 from parity_tests.harness import java_build, launches
 from parity_tests.harness.comparison import Comparison
-from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.lockstep import Lockstep
 from parity_tests.harness.search import parts
-from parity_tests.harness.subject import Subject
+from parity_tests.harness.subject import Launch, Subject
 from parity_tests.protocol.features import Feature
 from tests.support import ROOT, copy_of_the_sources, run
 
@@ -73,13 +71,9 @@ class Reference:
 
     def start(self, file):
         if self.subject is None or self.subject.run([[]])[0].trouble:
-            self.subject = Subject(launches.python_port("tests.ports.mutated"))
-            self.subject.greet()
+            self.subject = fresh(self.subject, launches.python_port("tests.ports.mutated"))
         (self.copy / "reload").touch()
         return self.subject
-
-    def stop(self, subject):
-        pass
 
     def fails_its_own_tests(self):
         tests = [
@@ -107,9 +101,8 @@ class Reference:
 
 class Java:
     def __init__(self, copy):
-        self.copy = copy
+        self.copy, self.subject = copy, None
         self.files = sorted(path for path in (copy / JAVA).rglob("*.*") if "-" not in path.name)
-        self.classpath = os.pathsep.join(java_build.classpath())
         console = "org.junit.platform:junit-platform-console-standalone:1.14.4"
         goals = [
             "test-compile",
@@ -119,55 +112,35 @@ class Java:
             f"-Dartifact={console}",
         ]
         assert run(["mvn", "-B", "-pl", "java/amp", *goals], copy).returncode == 0
-        built = copy / "java/amp/target"
-        self.tests_classpath = os.pathsep.join(
-            [self.classpath, f"{built}/test-classes", f"{built}/dependency/*"]
+        others = [jar for jar in java_build.classpath() if "javacpp-amp" not in jar]
+        others += map(str, copy.glob("java/amp/target/dependency/*.jar"))
+        options = [option for option in launches.jvm_options() if "java.class.path" not in option]
+        options += [f"-Djava.class.path={os.pathsep.join(others)}", "-XX:TieredStopAtLevel=1"]
+        self.launch = Launch(
+            [sys.executable, "-m", "tests.ports.java_mutants", str(copy), *options],
+            answer_seconds=10,
         )
 
     def start(self, file):
-        classes = self.copy / "classes"
-        shutil.rmtree(classes, ignore_errors=True)
-        shutil.copytree(self.copy / JAVA / "resources", classes)
-        javac = [
-            "javac",
-            "-J-XX:TieredStopAtLevel=1",
-            "-J-Xshare:auto",
-            "-cp",
-            self.classpath,
-            "-d",
-            classes,
-            file,
-        ]
-        if file.suffix == ".java" and run(javac, self.copy).returncode:
-            return None
-        launch = launches.java_port("ampparity.bridge.BundledPort", str(classes))
-        return Subject(replace(launch, is_ours=True, answer_seconds=5))
-
-    def stop(self, subject):
-        subject.close()
+        if self.subject is None or self.subject.run([[]])[0].trouble:
+            self.subject = fresh(self.subject, self.launch)
+        return self.subject if self.orders(str(file)) != "False" else None
 
     def fails_its_own_tests(self):
-        classpath = os.pathsep.join([str(self.copy / "classes"), self.tests_classpath])
-        selected = [
-            f"--select-class=ampparity.amp.{name}Test"
-            for name in ("Autocast", "GradScaler", "Guards")
-        ]
-        launcher = "org.junit.platform.console.ConsoleLauncher"
-        return (
-            run(
-                [
-                    "java",
-                    "-XX:TieredStopAtLevel=1",
-                    "-cp",
-                    classpath,
-                    launcher,
-                    "execute",
-                    *selected,
-                ],
-                self.copy,
-            ).returncode
-            != 0
-        )
+        return self.orders("junit") != "True"
+
+    def orders(self, text):
+        (done := self.copy / "done").write_text("it broke down")
+        (order := self.copy / "order").write_text(text)
+        self.subject.run([[]])
+        order.unlink(missing_ok=True)
+        return done.read_text()
+
+
+def fresh(subject, launch):
+    if subject:
+        subject.close()
+    return Subject(launch)
 
 
 def differs(subject, expected):
@@ -184,20 +157,14 @@ def differs(subject, expected):
 
 
 def fate(port, file, cases, searches):
-    try:
-        subject = port.start(file)
-    except CouldNotRun:
-        return "cases"
+    subject = port.start(file)
     if subject is None:
         return "does not compile"
-    try:
-        if differs(subject, cases):
-            return "cases"
-        if port.fails_its_own_tests():
-            return "own tests"
-        return "search" if differs(subject, searches) else "SURVIVED"
-    finally:
-        port.stop(subject)
+    if differs(subject, cases):
+        return "cases"
+    if port.fails_its_own_tests():
+        return "own tests"
+    return "search" if differs(subject, searches) else "SURVIVED"
 
 
 def main(name, only=""):
@@ -220,6 +187,7 @@ def main(name, only=""):
                 if result in ("search", "SURVIVED"):
                     print(f"{result} {file.name}:{number}: {line}", flush=True)
             file.write_text(original)
+        port.subject.close()
     print(dict(fates))
 
 

@@ -94,6 +94,8 @@ def test_skips_are_reported_counted_and_restored():
 def test_a_fused_optimizer_is_handed_the_scale_and_the_flag():
     run = Run()
     run.optimizer._step_supports_amp_scaling = True
+    with pytest.raises(AssertionError, match="before any scaled loss"):
+        run.scaler.step(run.optimizer)
     run.step(INF)
     assert run.optimizer.given == [8, 1]
     with pytest.raises(AssertionError, match="mid-iteration"):

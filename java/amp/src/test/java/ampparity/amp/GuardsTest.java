@@ -2,6 +2,7 @@ package ampparity.amp;
 
 import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatIllegalArgumentException;
+import static org.assertj.core.api.Assertions.assertThatIllegalStateException;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
 
 import java.util.Arrays;
@@ -121,6 +122,7 @@ class GuardsTest {
   @Test
   void aFusedOptimizerIsHandedTheScaleAndTheFlag() {
     optimizer.fused = true;
+    assertThatIllegalStateException().isThrownBy(() -> scaler.step(optimizer));
     scales(INF);
     assertThat(optimizer.given).isEqualTo("8.0 true");
     scales(1);
