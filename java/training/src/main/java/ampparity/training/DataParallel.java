@@ -29,8 +29,11 @@ public final class DataParallel implements AutoCloseable {
   private final int rank;
   private final int size;
   private final ProcessGroupGloo group;
+  // The group does not keep it alive, and rank 0's serves the ranks that are still connecting.
+  private final Store store;
 
-  private DataParallel(int rank, int size, ProcessGroupGloo group) {
+  private DataParallel(int rank, int size, ProcessGroupGloo group, Store store) {
+    this.store = store;
     this.rank = rank;
     this.size = size;
     this.group = group;
@@ -47,7 +50,7 @@ public final class DataParallel implements AutoCloseable {
     int size =
         environment.containsKey("WORLD_SIZE") ? number(environment, "WORLD_SIZE", 1, 65536) : 1;
     if (size == 1) {
-      return new DataParallel(0, 1, null);
+      return new DataParallel(0, 1, null, null);
     }
     int rank = number(environment, "RANK", 0, size - 1);
     int port = number(environment, "MASTER_PORT", 1, 65535);
@@ -71,7 +74,10 @@ public final class DataParallel implements AutoCloseable {
                   ? ProcessGroupGloo.createDefaultDevice()
                   : ProcessGroupGloo.createDeviceForInterface(nic));
       return new DataParallel(
-          rank, size, new ProcessGroupGloo(store, rank, size, options).retainReference());
+          rank,
+          size,
+          new ProcessGroupGloo(store, rank, size, options).retainReference(),
+          store.retainReference());
     } catch (RuntimeException e) {
       throw failure(
           rank,
@@ -121,6 +127,7 @@ public final class DataParallel implements AutoCloseable {
   public void close() {
     if (group != null) {
       group.close();
+      store.close();
     }
   }
 
