@@ -19,6 +19,7 @@ import torch  # noqa: F401 (for the forks)
 from parity_tests.cases import CASES
 from parity_tests.harness import java_build, launches
 from parity_tests.harness.comparison import Comparison
+from parity_tests.harness.errors import CouldNotRun
 from parity_tests.harness.lockstep import Lockstep
 from parity_tests.harness.search import parts
 from parity_tests.harness.subject import Launch, Subject
@@ -124,7 +125,10 @@ class Java:
     def start(self, file):
         if self.subject is None or self.subject.run([[]])[0].trouble:
             self.subject = fresh(self.subject, self.launch)
-        return self.subject if self.orders(str(file)) != "False" else None
+        loaded = self.orders(str(file))
+        if loaded not in ("True", "False"):
+            raise CouldNotRun(loaded)
+        return self.subject if loaded == "True" else None
 
     def fails_its_own_tests(self):
         return self.orders("junit") != "True"
@@ -157,7 +161,10 @@ def differs(subject, expected):
 
 
 def fate(port, file, cases, searches):
-    subject = port.start(file)
+    try:
+        subject = port.start(file)
+    except CouldNotRun:  # it cannot even say hello
+        return "cases"
     if subject is None:
         return "does not compile"
     if differs(subject, cases):

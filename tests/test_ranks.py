@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -30,8 +31,8 @@ def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
     assert report["steps_where_only_some_ranks_overflowed"] > 0
 
 
-def start_ranks(stack, folder, *arguments):
-    (port,), ranks = free_ports(1), []
+def start_ranks(stack, folder, port, *arguments):
+    ranks = []
     for rank in range(2):
         process = subprocess.Popen(
             [*java_command(), "mlp", "--threads=1", "--timeout=20", *arguments],
@@ -50,17 +51,24 @@ def start_ranks(stack, folder, *arguments):
     "ending", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)]
 )
 def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path, ending):
+    first_port, second_port = free_ports(2)
     with ExitStack() as stack:
         survivor, lost = start_ranks(
-            stack, tmp_path, "--steps=1000000", "--checkpoint=run", "--checkpoint-every=5"
+            stack,
+            tmp_path,
+            first_port,
+            "--steps=1000000",
+            "--checkpoint=run",
+            "--checkpoint-every=5",
         )
         next(line for line in survivor.stdout if line.startswith("step 12 "))
+        socket.create_connection(("127.0.0.1", first_port)).close()  # rank 0's store still serves
         lost.send_signal(ending)
         log, errors = survivor.communicate(timeout=60)
         assert survivor.returncode == 2
         assert "Rank 0 lost another rank. Restart all ranks from the last checkpoint" in errors
         resumed = start_ranks(
-            stack, tmp_path, f"--steps={len(log.splitlines()) + 500}", "--resume=run"
+            stack, tmp_path, second_port, f"--steps={len(log.splitlines()) + 500}", "--resume=run"
         )
         assert int(re.search(r"step (\d+)", resumed[0].communicate(timeout=60)[0])[1]) % 5 == 1
         assert [rank.wait(60) for rank in resumed] == [0, 0]

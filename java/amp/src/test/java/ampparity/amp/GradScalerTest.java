@@ -132,6 +132,15 @@ class GradScalerTest {
   }
 
   @Test
+  void aGradientThatIsItselfTrainableIsUnscaledOutsideAutograd() {
+    backward(0.25);
+    weight.grad().set_requires_grad(true);
+    scaler.unscale(optimizer);
+    assertThat(weight.grad().is_leaf()).isTrue();
+    assertThat(weight.grad().item_float()).isEqualTo(0.25f);
+  }
+
+  @Test
   void aComplexGradientIsRefusedBeforeAnyIsTouched() {
     Tensor complex = torch.ones(1).to(ScalarType.ComplexFloat).set_requires_grad(true);
     complex.mutable_grad().put(torch.ones_like(complex));

@@ -41,7 +41,7 @@ class GuardsTest {
 
     @Override
     public boolean isFused() {
-      return fused;
+      return fused || JavaOptimizer.super.isFused();
     }
 
     @Override
@@ -140,6 +140,11 @@ class GuardsTest {
 
   @Test
   void guardsMustMakeSense() {
+    for (double inexact : new double[] {0.1, 0.7}) {
+      assertThat(
+              builder().initScale(inexact).minScale(inexact).maxScale(inexact).build().getScale())
+          .isEqualTo(inexact);
+    }
     assertThat(builder().minScale(8).maxScale(8).maxConsecutiveSkips(1).build().isEnabled())
         .isTrue();
     for (GradScaler.Builder bad :

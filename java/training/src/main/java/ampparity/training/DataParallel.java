@@ -2,6 +2,7 @@ package ampparity.training;
 
 import java.lang.ref.Reference;
 import java.time.Duration;
+import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.PointerScope;
@@ -29,11 +30,11 @@ public final class DataParallel implements AutoCloseable {
   private final int rank;
   private final int size;
   private final ProcessGroupGloo group;
-  // The group does not keep it alive, and rank 0's serves the ranks that are still connecting.
-  private final Store store;
+  // None keeps the one inside it alive, and rank 0's serves the ranks that are still connecting.
+  private final List<Store> stores;
 
-  private DataParallel(int rank, int size, ProcessGroupGloo group, Store store) {
-    this.store = store;
+  private DataParallel(int rank, int size, ProcessGroupGloo group, List<Store> stores) {
+    this.stores = stores;
     this.rank = rank;
     this.size = size;
     this.group = group;
@@ -50,7 +51,7 @@ public final class DataParallel implements AutoCloseable {
     int size =
         environment.containsKey("WORLD_SIZE") ? number(environment, "WORLD_SIZE", 1, 65536) : 1;
     if (size == 1) {
-      return new DataParallel(0, 1, null, null);
+      return new DataParallel(0, 1, null, List.of());
     }
     int rank = number(environment, "RANK", 0, size - 1);
     int port = number(environment, "MASTER_PORT", 1, 65535);
@@ -62,8 +63,10 @@ public final class DataParallel implements AutoCloseable {
       meeting.isServer(rank == 0 && !agentServes).useLibUV(false);
       meeting.numWorkers(new SizeTPointer(1).put(size));
       Store store = new TCPStore(host, meeting);
+      List<Store> stores = new ArrayList<>(List.of(store));
       for (String prefix : List.of("default_pg", "0/", "cpu/")) { // as Python's default group
         store = new PrefixStore(prefix, store);
+        stores.add(0, store);
       }
       ProcessGroupGloo.Options options = ProcessGroupGloo.Options.create(patience);
       String nic = environment.get("GLOO_SOCKET_IFNAME");
@@ -73,11 +76,9 @@ public final class DataParallel implements AutoCloseable {
               nic == null
                   ? ProcessGroupGloo.createDefaultDevice()
                   : ProcessGroupGloo.createDeviceForInterface(nic));
-      return new DataParallel(
-          rank,
-          size,
-          new ProcessGroupGloo(store, rank, size, options).retainReference(),
-          store.retainReference());
+      ProcessGroupGloo group = new ProcessGroupGloo(store, rank, size, options).retainReference();
+      stores.forEach(Store::retainReference);
+      return new DataParallel(rank, size, group, stores);
     } catch (RuntimeException e) {
       throw failure(
           rank,
@@ -127,7 +128,7 @@ public final class DataParallel implements AutoCloseable {
   public void close() {
     if (group != null) {
       group.close();
-      store.close();
+      stores.forEach(Store::close);
     }
   }
 
