@@ -52,7 +52,7 @@ def test_edited_java_is_rebuilt_and_a_failed_build_names_the_file(tmp_path, mark
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_fails_and_leaves_no_process(ending, mark):
     with subprocess.Popen(
-        [*PYTEST, "-v"],
+        [*PYTEST, "-v", "-k", "test_case or test_search"],
         cwd=ROOT,
         env={**os.environ, "MARK": mark},
         stdout=subprocess.PIPE,

@@ -94,6 +94,7 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
 
 
+@pytest.mark.long
 def test_jobs_change_nothing_in_the_result(folder):
     alone, spread = (
         amp_parity("check", *bare("floors"), *FEW, "--jobs", jobs, cwd=folder) for jobs in "12"
