@@ -2,11 +2,11 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch.optim import Optimizer
@@ -45,7 +45,7 @@ class GradScaler:
         self._state = Scaler(
             init_scale, growth_factor, backoff_factor, growth_interval, enabled, guards=guards
         ).validated()
-        self._skipped: WeakSet[Optimizer] = WeakSet()
+        self._skipped: dict[int, Callable[[], object]] = {}
         # The state knows optimizers by id, which stays theirs only while they are alive.
         self._in_use: list[Optimizer] = []
         self._set_by_hand: set[str] = set()
@@ -94,9 +94,9 @@ class GradScaler:
             result = optimizer.step(*args, **kwargs) if is_taken else None
         self._state = self._state.stepped(id(optimizer))
         if self._state.progress(id(optimizer)).found is Found.OVERFLOW:
-            self._skipped.add(optimizer)
-        elif self._skipped:
-            self._skipped.discard(optimizer)
+            self._skipped[id(optimizer)] = _loosely_held(optimizer)
+        else:
+            self._skipped.pop(id(optimizer), None)
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
@@ -116,7 +116,7 @@ class GradScaler:
 
     def was_skipped(self, optimizer: Optimizer) -> bool:
         """Whether its last step was skipped. An update does not change the answer."""
-        return optimizer in self._skipped
+        return id(optimizer) in self._skipped and self._skipped[id(optimizer)]() is optimizer
 
     def skips(self) -> Skips:
         """`total` and `consecutive`, up to the last update. The guards go by them."""
@@ -164,10 +164,7 @@ class GradScaler:
     def __getstate__(self) -> dict[str, Any]:
         if self._in_use:
             raise AssertionError("A scaler cannot be copied mid-iteration. Call update() first.")
-        return self.__dict__ | {"_skipped": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _skipped=WeakSet())
+        return self.__dict__ | {"_skipped": {}}
 
     def _step_fused(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """It reads the scale and the overflow flag from two attributes, and is always called."""
@@ -201,6 +198,14 @@ class GradScaler:
         ):
             raise AssertionError(f"new_scale must be one value on {self._device}, with no grad.")
         return float(scale)
+
+
+def _loosely_held(optimizer: object) -> Callable[[], object]:
+    """Weakly where that can be, so that a dropped model is not kept alive."""
+    try:
+        return weakref.ref(optimizer)
+    except TypeError:
+        return lambda: optimizer
 
 
 def _stored(gradient: torch.Tensor) -> torch.Tensor:

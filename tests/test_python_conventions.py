@@ -77,6 +77,11 @@ def test_step_forwards_arguments_and_the_result(amp):
     assert started(amp).step(Optimizer(float("inf"))) is None
 
 
+def test_any_object_with_groups_and_a_step_is_an_optimizer(amp):
+    plain = types.SimpleNamespace(param_groups=Optimizer(float("inf")).param_groups, step=None)
+    assert started(amp).step(plain) is None
+
+
 def test_a_step_that_raised_can_be_retried_without_unscaling_again(amp):
     scaler, optimizer = started(amp), Optimizer(failures=1)
     with pytest.raises(KeyError):
