@@ -125,40 +125,43 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       return;
     }
     requireDense(slots);
-    Scalar one = new Scalar(1);
     Scalar meanWeight = new Scalar(1 - options.beta1());
-    Tensor squareDecay = factor(options.beta2());
+    Operand squareDecay = new Operand(options.beta2());
     Scalar squareWeight = new Scalar(1 - options.beta2());
-    Scalar eps = new Scalar(options.eps());
+    Operand eps = new Operand(options.eps());
+    Operand decay =
+        options.decoupled() && options.weightDecay() != 0
+            ? new Operand(1 - learningRate * options.weightDecay())
+            : null;
     Map<Float, Correction> corrections = new HashMap<>();
     for (Slot slot : slots) {
       Correction correction =
           corrections.computeIfAbsent(
-              slot.steps(false).add_(one).item_float(),
-              step -> Correction.at(step, learningRate, options));
+              slot.countStep(), step -> Correction.at(step, learningRate, options));
       // A scope for each parameter, or a whole model's worth of temporaries would pile up.
       try (PointerScope scope = new PointerScope()) {
-        if (options.decoupled() && options.weightDecay() != 0) {
-          slot.parameter.mul_(factor(1 - learningRate * options.weightDecay()));
+        if (decay != null) {
+          slot.parameter.mul_(decay.beside(slot.parameter));
         }
         Tensor gradient = decayed(slot, options.decoupled() ? 0 : options.weightDecay());
         Tensor mean = slot.get(MEAN).lerp_(gradient, meanWeight);
-        Tensor square =
-            slot.get(SQUARE).mul_(squareDecay).addcmul_(gradient, gradient, squareWeight);
+        Tensor square = slot.get(SQUARE);
+        square.mul_(squareDecay.beside(square)).addcmul_(gradient, gradient, squareWeight);
         if (options.amsgrad()) {
           square = slot.get(PEAK).copy_(torch.maximum(slot.get(PEAK), square));
         }
-        Tensor denominator = square.sqrt().div_(correction.root()).add_(eps);
+        Tensor denominator =
+            square.sqrt().div_(correction.root().beside(square)).add_(eps.beside(square));
         slot.parameter.addcdiv_(mean, denominator, correction.stepSize());
       }
     }
   }
 
-  private record Correction(Scalar stepSize, Scalar root) {
+  private record Correction(Scalar stepSize, Operand root) {
     static Correction at(double step, double learningRate, Options options) {
       return new Correction(
           new Scalar(-(learningRate / (1 - Script.power(options.beta1(), step)))),
-          new Scalar(Script.power(1 - Script.power(options.beta2(), step), 0.5)));
+          new Operand(Script.power(1 - Script.power(options.beta2(), step), 0.5)));
     }
   }
 

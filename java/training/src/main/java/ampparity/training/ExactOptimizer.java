@@ -10,12 +10,8 @@ import java.util.Set;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.Scalar;
-import org.bytedeco.pytorch.ScalarTypeOptional;
 import org.bytedeco.pytorch.Tensor;
-import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.TensorVector;
-import org.bytedeco.pytorch.global.torch;
-import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
  * An optimizer that does Python's operations in Python's order, and so gets its bits; and whose
@@ -151,14 +147,6 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   static Tensor decayed(Slot slot, double weightDecay) {
     Tensor gradient = slot.parameter.grad();
     return weightDecay == 0 ? gradient : gradient.add(slot.parameter, new Scalar(weightDecay));
-  }
-
-  /** A number as Python hands it to {@code mul_}. With a Scalar, bfloat16 would round it first. */
-  static Tensor factor(double value) {
-    TensorOptions options = new TensorOptions().dtype(new ScalarTypeOptional(ScalarType.Double));
-    Tensor factor = torch.scalar_tensor(new Scalar(value), options);
-    factor.unsafeGetTensorImpl().set_wrapped_number(true);
-    return factor;
   }
 
   static double requireNotNegative(String name, double value) {

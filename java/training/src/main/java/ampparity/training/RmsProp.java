@@ -85,23 +85,24 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
   @Override
   void step(List<Slot> slots, double learningRate, Options options) {
     requireDense(slots);
-    Scalar one = new Scalar(1);
-    Tensor decay = factor(options.alpha());
+    Operand decay = new Operand(options.alpha());
+    Operand momentum = options.momentum() == 0 ? null : new Operand(options.momentum());
     Scalar weight = new Scalar(1 - options.alpha());
-    Scalar eps = new Scalar(options.eps());
+    Operand eps = new Operand(options.eps());
     Scalar stepSize = new Scalar(-learningRate);
     for (Slot slot : slots) {
       try (PointerScope scope = new PointerScope()) {
-        slot.steps(false).add_(one);
+        slot.countStep();
         Tensor gradient = decayed(slot, options.weightDecay());
-        Tensor square = slot.get(SQUARE).mul_(decay).addcmul_(gradient, gradient, weight);
+        Tensor square = slot.get(SQUARE);
+        square.mul_(decay.beside(square)).addcmul_(gradient, gradient, weight);
         if (options.centered()) {
           Tensor mean = slot.get(MEAN).lerp_(gradient, weight);
           square = square.addcmul(mean, mean, new Scalar(-1));
         }
-        Tensor denominator = square.sqrt().add_(eps);
-        if (options.momentum() > 0) {
-          Tensor velocity = slot.get(VELOCITY).mul_(factor(options.momentum()));
+        Tensor denominator = square.sqrt().add_(eps.beside(square));
+        if (momentum != null) {
+          Tensor velocity = slot.get(VELOCITY).mul_(momentum.beside(square));
           slot.parameter.add_(velocity.addcdiv_(gradient, denominator), stepSize);
         } else {
           slot.parameter.addcdiv_(gradient, denominator, stepSize);

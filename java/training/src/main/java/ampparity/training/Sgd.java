@@ -73,15 +73,16 @@ public final class Sgd extends ExactOptimizer<Sgd.Options> {
   @Override
   void step(List<Slot> slots, double learningRate, Options options) {
     Scalar momentum = new Scalar(options.momentum());
+    Operand decay = options.momentum() == 0 ? null : new Operand(options.momentum());
     Scalar share = new Scalar(1 - options.dampening());
     Scalar stepSize = new Scalar(-learningRate);
     for (Slot slot : slots) {
       try (PointerScope scope = new PointerScope()) {
         Tensor direction = decayed(slot, options.weightDecay());
-        if (options.momentum() != 0) {
+        if (decay != null) {
           Tensor velocity =
               slot.state().containsKey(VELOCITY)
-                  ? slot.get(VELOCITY).mul_(factor(options.momentum())).add_(direction, share)
+                  ? slot.get(VELOCITY).mul_(decay.beside(slot.parameter)).add_(direction, share)
                   : slot.put(VELOCITY, direction.clone());
           direction = options.nesterov() ? direction.add(velocity, momentum) : velocity;
         }

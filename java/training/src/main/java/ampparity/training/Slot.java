@@ -3,6 +3,7 @@ package ampparity.training;
 import java.util.Collections;
 import java.util.LinkedHashMap;
 import java.util.Map;
+import org.bytedeco.javacpp.FloatPointer;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -38,6 +39,14 @@ final class Slot implements AutoCloseable {
     return onDevice && kept.is_cpu() && !parameter.is_cpu()
         ? put(STEP, kept.to(parameter.device(), ScalarType.Float))
         : kept;
+  }
+
+  /**
+   * Adds one to the count on the CPU, and returns it. Two operators would take ten times as long.
+   */
+  float countStep() {
+    FloatPointer count = steps(false).data_ptr_float();
+    return count.put(count.get() + 1).get();
   }
 
   /** Keeps a tensor that belongs to the current scope. */
