@@ -81,3 +81,12 @@ def test_answers_that_say_nothing_are_no_parity(lockstep):
 def test_a_bad_greeting_is_refused(launch, words):
     with closing(Subject(launch)) as subject, pytest.raises(CouldNotRun, match=words):
         subject.greet()
+
+
+@pytest.mark.parametrize(("device", "visible"), [("cpu", ""), ("cuda", "0,1")])
+def test_a_check_on_the_cpu_hides_the_gpus(monkeypatch, device, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    launch = Launch(["sh", "-c", 'echo "GPUs: $CUDA_VISIBLE_DEVICES." >&2'], device=device)
+    with closing(Subject(launch)) as subject, pytest.raises(CouldNotRun) as refusal:
+        subject.greet()
+    assert f"GPUs: {visible}." in str(refusal.value)

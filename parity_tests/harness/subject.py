@@ -56,9 +56,11 @@ class Subject:
 
     def start(self) -> Child:
         """Does not wait for the process, so that several can load at once."""
-        self._child = self._child or Child(
-            self.launch.command, {DEVICE_VARIABLE: self.launch.device}
-        )
+        environment = {DEVICE_VARIABLE: self.launch.device}
+        if self.launch.device == "cpu":
+            # Or a CUDA region would run in torch's wheel, and be disabled in a port's CPU build.
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        self._child = self._child or Child(self.launch.command, environment)
         return self._child
 
     def greet(self) -> None:
