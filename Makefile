@@ -45,11 +45,12 @@ chromium:
 java: .venv/installed
 	@$(BIN)/amp-parity classpath > /dev/null
 
+# Compiled now, or where Python may write no bytecode, every child process compiles torch anew.
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	  { echo "Python 3.11 or later is needed. Name one: make PYTHON=python3.11"; exit 2; }
 	@echo "Installing the pinned Python packages into .venv (torch is a download of several GB)"
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraint constraints.txt --editable '.[dev]'
 	touch $@
