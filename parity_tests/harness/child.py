@@ -13,6 +13,7 @@ from parity_tests.harness.errors import CouldNotRun
 
 OUTPUT_LIMIT = 16 * 2**20  # bytes between two answers, and so also in one line
 _TAIL = 2000
+_NAP, _FEW_ANSWERS = 0.003, 50  # so many answers take at least about a nap
 
 
 class Trouble(Exception):
@@ -66,7 +67,7 @@ class Child:
         with suppress(BlockingIOError):
             self._write()
 
-    def answers(self, patience: float) -> Iterator[bytes]:
+    def answers(self, patience: float, due: int = 1) -> Iterator[bytes]:
         """Its next answers, each within `patience` seconds. Other lines only join the tail."""
         with selectors.DefaultSelector() as pipes:
             pipes.register(self._stdout, selectors.EVENT_READ)
@@ -83,7 +84,10 @@ class Child:
                             f"gave no answer within {patience:g} s "
                             '(an answer is one flushed line of JSON with the request\'s "id")'
                         )
+                    if due > _FEW_ANSWERS and not received:
+                        time.sleep(_NAP)  # to be woken for each answer costs more than the op
                     received += self._pump(pipes)
+                due -= 1
                 yield answer
 
     def kill(self) -> None:

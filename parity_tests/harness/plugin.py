@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Callable, Generator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import cached_property
+from typing import Any
 
 import msgspec
 import pytest
@@ -22,9 +24,11 @@ from parity_tests.harness.report import (
     printable,
 )
 from parity_tests.harness.search import Part, parts
+from parity_tests.harness.search.ahead import DrawnAhead
 from parity_tests.harness.session import Options, open_judge, setting_of
 
 _OUTCOME = pytest.StashKey[Outcome]()
+_NEXT_PART = pytest.StashKey[Part | None]()
 _JUDGING = {"check_case", "search"}
 
 
@@ -52,6 +56,10 @@ class ParityPlugin:
             self._judge = self._children.enter_context(open_judge(self.options))
             self._setting = setting_of(self._judge, self.options)
         return self._judge
+
+    @cached_property
+    def _programs(self) -> DrawnAhead:
+        return self._children.enter_context(closing(DrawnAhead(self.judge.offers)))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
@@ -82,6 +90,10 @@ class ParityPlugin:
             found = parts(self.options.examples, self.options.seed)
             metafunc.parametrize("part", found, ids=[part.name for part in found])
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        item.stash[_NEXT_PART] = _parameter(nextitem, "part")
+
     @pytest.fixture
     def check_case(self, request: pytest.FixtureRequest) -> Callable[[Case], None]:
         def check(case: Case) -> None:
@@ -98,7 +110,9 @@ class ParityPlugin:
         def run(part: Part) -> None:
             __tracebackhide__ = True
             if part.needs in self.judge.offers:
-                outcome = self.judge.search(part.name, part.batches(self.judge.offers))
+                for wanted in filter(None, (part, request.node.stash[_NEXT_PART])):
+                    self._programs.order(wanted)
+                outcome = self.judge.search(part.name, self._programs.take(part))
             else:
                 outcome = Outcome(
                     part.name, "search", "left out", reason=f"not offered: {part.needs}"
@@ -154,9 +168,13 @@ class ParityPlugin:
 
     def _batch_with(self, case: Case, session: pytest.Session) -> list[Case]:
         """The selected cases of its area."""
-        calls = (getattr(item, "callspec", None) for item in session.items)
-        selected = (call.params.get("case") for call in calls if call)
+        selected = (_parameter(item, "case") for item in session.items)
         return [other for other in selected if isinstance(other, Case) and other.area == case.area]
+
+
+def _parameter(item: pytest.Item | None, name: str) -> Any:
+    call = getattr(item, "callspec", None)
+    return call.params.get(name) if call else None
 
 
 def _settle(item: pytest.Item, outcome: Outcome) -> None:

@@ -94,7 +94,7 @@ class Subject:
             for request in (ops.Reset(), *program):
                 self._sent += 1
                 self._child.send(wire.line(self._sent, request))
-        answers = self._child.answers(self.launch.answer_seconds)
+        answers = self._child.answers(self.launch.answer_seconds, self._sent - number)
         runs: list[Run] = []
         try:
             for program in programs:
