@@ -61,11 +61,12 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         (read_replay, REPLAY.replace("1},", "1}"), "line 3, column 1: not JSON"),
         (read_replay, "[" * 100_000, "lacks"),
         (read_replay, REPLAY.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (read_replay, REPLAY.replace('"version": 1', '"version": "1"'), '"1", not 1. Write'),
         (read_replay, REPLAY.replace("backward", "forwards"), "call 2: .*forwards"),
         (read_replay, REPLAY.replace("init_scale", "scale"), "call 1: new_scaler has no scale"),
         (read_replay, REPLAY.replace('"p"', '"z"'), "call 2: backward cannot come here"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_malformed_file_gets_its_name_position_and_cause(tmp_path, read, text, words):
     (file := tmp_path / "mine.txt").write_text(text)

@@ -52,9 +52,10 @@ def _calls_in(path: Path) -> list[Any]:
         content = None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise CouldNotRun(f'{path} lacks "format": "{FORMAT}". {fix}')
-    if content.get("version") != VERSION:
-        version = str(content.get("version"))[:20]
-        raise CouldNotRun(f"{path} has version {version}, not {VERSION}. Upgrade amp-parity.")
+    if (version := content.get("version")) != VERSION:
+        is_later = isinstance(version, int) and version > VERSION
+        fix = "Upgrade amp-parity." if is_later else f'Write "version": {VERSION}.'
+        raise CouldNotRun(f"{path} has version {json.dumps(version)[:20]}, not {VERSION}. {fix}")
     calls = content.get("program")
     if not isinstance(calls, list) or not 0 < len(calls) <= MOST_CALLS:
         raise CouldNotRun(f'{path}: "program" must be a list of 1 to {MOST_CALLS:,} calls.')
