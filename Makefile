@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MVN := mvn --batch-mode --quiet
 
-.PHONY: parity test test-all mutate lint format junit java chromium
+.PHONY: parity test test-all test-cuda mutate lint format junit java chromium
 
 parity: java
 	$(BIN)/pytest parity_tests
@@ -14,6 +14,9 @@ test: lint junit chromium
 test-all: test
 	$(BIN)/pytest tests -m long
 	$(BIN)/python -m tests.seed_table
+
+test-cuda: java
+	$(BIN)/pytest tests -m cuda
 
 mutate: java
 	$(BIN)/python -m tests.mutation reference

@@ -141,14 +141,16 @@
       <properties><javacpp.platform>windows-x86_64</javacpp.platform></properties>
     </profile>
 
-    <!-- Untested. The system must have CUDA 13, cuDNN and NCCL. -->
+    <!-- The system must have CUDA 13, cuDNN 9 and NCCL. -->
     <profile>
       <id>cuda</id>
       <dependencies>
         <dependency>
           <groupId>org.bytedeco</groupId>
-          <artifactId>pytorch-platform-gpu</artifactId>
+          <artifactId>pytorch</artifactId>
           <version>${pytorch.version}</version>
+          <classifier>${javacpp.platform}-gpu</classifier>
+          <scope>runtime</scope>
         </dependency>
       </dependencies>
     </profile>

@@ -220,9 +220,12 @@ def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _check_and_multiply(gradients: list[torch.Tensor], factor: float) -> Found:
     """One at a time, so a gradient that is listed twice is checked again once multiplied."""
+    if any(gradient.is_cuda and gradient.dtype == torch.bfloat16 for gradient in gradients):
+        raise NotImplementedError("CUDA cannot unscale bfloat16 gradients. Use float32 parameters.")
     found = Found.FINITE if gradients else Found.NOTHING
     for gradient in gradients:
-        if not gradient.isfinite().all():
+        # CUDA's kernel looks at a float32 copy, in which a large float64 is infinite.
+        if not (gradient.float() if gradient.is_cuda else gradient).isfinite().all():
             found = Found.OVERFLOW
         gradient.mul_(factor)
     return found

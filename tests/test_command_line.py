@@ -102,7 +102,7 @@ def test_jobs_change_nothing_in_the_result(folder):
     assert (spread.returncode, spread.stdout) == (1, alone.stdout)
 
 
-@pytest.mark.parametrize("command", [["check"], ["train", "mlp"], ["bench"]])
+@pytest.mark.parametrize("command", [["check"], ["replay", "a.json"], ["train", "mlp"], ["bench"]])
 def test_cuda_without_a_gpu_is_exit_2(folder, command):
     result = amp_parity(*command, "--device", "CUDA", cwd=folder, CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, "needs an NVIDIA GPU" in result.stderr) == (2, True)

@@ -245,6 +245,26 @@ def test_the_reference_enables_a_cuda_region_if_there_is_cuda(monkeypatch):
         assert torch.is_autocast_enabled("cuda")
 
 
+class AsIfOnCuda(torch.Tensor):
+    is_cuda = True
+
+
+def test_the_reference_has_cudas_rules_for_float64_and_bfloat16():
+    """tests/test_cuda.py holds them to torch."""
+    optimizer, scaler = Optimizer(), started(python_ref)
+
+    def step_on(value, dtype):
+        gradient = torch.tensor([value], dtype=dtype).as_subclass(AsIfOnCuda)
+        optimizer.param_groups[0]["params"] = [types.SimpleNamespace(grad=gradient)]
+        scaler.step(optimizer)
+        scaler.update()
+        return scaler.was_skipped(optimizer)
+
+    assert [step_on(value, torch.float64) for value in (1e38, 1e39)] == [False, True]
+    with pytest.raises(NotImplementedError, match="bfloat16"):
+        step_on(1.0, torch.bfloat16)
+
+
 def test_the_reference_treats_other_devices_like_the_cpu():
     assert python_ref.GradScaler("xpu").is_enabled()
     with python_ref.autocast("xpu", torch.float16):

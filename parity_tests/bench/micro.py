@@ -24,7 +24,7 @@ _Entry = tuple[Job, str, Mapping[str, object]]
 
 
 def measure(device: str) -> Iterator[Ratio]:
-    options = [*launches.jvm_options(device=device), "-Djmh.ignoreLock=true"]
+    options = [*launches.jvm_options(), "-Djmh.ignoreLock=true"]
     with ExitStack() as stack:
         python = stack.enter_context(start_job("torch", launches.adapter("probes.python")))
         java = stack.enter_context(

@@ -15,7 +15,7 @@ _JIT_STEPS = 2500  # small steps, for the JVM's compiler
 
 def against_python(device: str) -> Iterator[Ratio]:
     with ExitStack() as stack:
-        java, python = (start_process(kind, stack, device) for kind in ("java", ORACLE))
+        java, python = (start_process(kind, stack, "cpu") for kind in ("java", ORACLE))
 
         def both(settings: Settings) -> list[Samples]:
             _start(java, "java", Plan(settings))
@@ -64,7 +64,7 @@ def of_precisions_and_natives(device: str) -> Iterator[Ratio]:
 def _alone(plan: Plan) -> tuple[Samples, Samples]:
     """In a JVM of its own, since a peak cannot be taken back."""
     with ExitStack() as stack:
-        java = start_process("java", stack, plan.settings.device)
+        java = start_process("java", stack, plan.natives)
         _start(java, "java", plan)
         return _in_turn(java)[0], Samples([java.peak_memory() / 2**20], "MiB")
 

@@ -111,3 +111,6 @@ class Situation(IntEnum):
 ORDINARY = frozenset(situation for situation in Situation if situation <= Situation.PROBE)
 MISUSE = frozenset(situation for situation in Situation if situation >= Situation.BAD_FACTOR)
 CHANGED_AFTER_TORCH_2_10 = frozenset({Situation.NAN_FACTOR, Situation.NO_GRAD_CAST})
+# There, torch's kernel races on a gradient that is listed twice, and refuses a bfloat16 one only
+# after it has unscaled others.
+UNDEFINED_ON_CUDA = frozenset({Situation.SHARED_PARAMETER, Situation.BFLOAT16_GRADIENT})

@@ -1,5 +1,6 @@
 """`amp-parity replay`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -20,9 +21,11 @@ def replay(
     classpath: flags.Classpath = None,
     command: flags.Command = None,
     timeout: flags.Timeout = ANSWER_SECONDS,
+    device: flags.Device = "cpu",
 ) -> None:
     """Run one program again, on torch and on a port."""
     options = flags.subject(python, java, classpath, command, timeout)
+    options = replace(options, device=flags.device(device))
     program = read_replay(file)
     with open_judge(options) as judge:
         report = Report(setting_of(judge, options), [judge.replay(str(file), program)])

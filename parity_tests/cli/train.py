@@ -88,7 +88,7 @@ def train(
     flags.require_writable(json, html, checkpoint, *saved)
     with ExitStack() as stack:
         print("Starting torch, the reference and Java", file=sys.stderr)
-        comparison = Comparison(start_sides(ranks, stack, settings.device), plan)
+        comparison = Comparison(start_sides(ranks, stack, plan.natives), plan)
         if comparison.record.warning:
             print(f"Warning: {comparison.record.warning}", file=sys.stderr)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -92,11 +92,12 @@ def _reproduction(
 ) -> tuple[list[str], list[str], str, str]:
     suffix = f".{subject.name.lower()}" if subject.launch.is_ours else ""
     file = f"{REPLAY_FOLDER}/{name}{suffix}.json"
+    device = [] if subject.launch.device == "cpu" else ["--device", subject.launch.device]
     return (
         [notation.call(op) for op in program],
         [wire.encode(op).decode() for op in program],
         file,
-        shlex.join(["amp-parity", "replay", file, *subject.launch.flags]),
+        shlex.join(["amp-parity", "replay", file, *subject.launch.flags, *device]),
     )
 
 

@@ -126,7 +126,8 @@ def _run_maven(work: Path, root: Path, profiles: list[str]) -> None:
         raise CouldNotRun(
             "There is no Maven on PATH. Install Maven 3.8 or later, so that mvn runs."
         )
-    print("Building the Java port with Maven (the first build downloads 150 MB)", file=sys.stderr)
+    size = "600 MB" if profiles else "150 MB"
+    print(f"Building the Java port with Maven (the first build downloads {size})", file=sys.stderr)
     command = [
         maven, "--batch-mode", "--quiet", f"-Djavacpp.platform={_platform()}",
         *profiles, "--threads=2", "-Dmaven.test.skip", "package",

@@ -4,7 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 
 from parity_tests.cases import CASES, Case, case_about
-from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, MISUSE, Situation
+from parity_tests.cases.situation import (
+    CHANGED_AFTER_TORCH_2_10,
+    MISUSE,
+    UNDEFINED_ON_CUDA,
+    Situation,
+)
 from parity_tests.harness.bench import repaired
 from parity_tests.harness.comparison import VIEWS, Comparison
 from parity_tests.harness.errors import CouldNotRun
@@ -39,6 +44,8 @@ class Judge:
         self._left_out = dict.fromkeys(MISUSE if core_only else (), "--level core")
         if is_other_torch(lockstep.oracle):
             self._left_out |= dict.fromkeys(CHANGED_AFTER_TORCH_2_10, "changed after torch 2.10")
+        if lockstep.oracle.launch.device == "cuda":
+            self._left_out |= dict.fromkeys(UNDEFINED_ON_CUDA, "torch has no one answer on CUDA")
 
     def check_cases(self, cases: Sequence[Case]) -> list[Outcome]:
         """In one batch, but for a case about a view, which needs that view compared."""

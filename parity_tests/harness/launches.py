@@ -22,6 +22,7 @@ def jvm_options(classpath: Sequence[str] = (), device: str = "cpu") -> list[str]
     """The JVM's library, then its flags."""
     library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
     cache = java_build.cache_folder()
+    natives = "natives" if device == "cpu" else "natives-gpu"  # apart, or JavaCPP cross-links them
     return [
         str(java_build.java_home() / "lib" / "server" / library),
         f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath(device)])}",
@@ -30,7 +31,7 @@ def jvm_options(classpath: Sequence[str] = (), device: str = "cpu") -> list[str]
         "-XX:-UsePerfData",
         "-XX:-CreateCoredumpOnCrash",
         f"-XX:ErrorFile={cache / 'jvm-crash.log'}",
-        f"-Dorg.bytedeco.javacpp.cachedir={cache / 'natives'}",
+        f"-Dorg.bytedeco.javacpp.cachedir={cache / natives}",
         "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0",  # that limit would count Python's memory too
     ]
 

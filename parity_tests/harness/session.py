@@ -78,7 +78,7 @@ def setting_of(judge: Judge, options: Options) -> Setting:
     if is_other_torch(oracle):
         limits.append("without the rules that changed after torch 2.10")
     if options.device != "cpu":
-        limits.append(f"on {options.device}")
+        limits.append(f"on {options.device}, without shared parameters and bfloat16 gradients")
     if options.examples == 0:
         limits.append("no random search")
     if options.keyword:

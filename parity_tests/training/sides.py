@@ -36,6 +36,11 @@ class Plan:
     ranks: int = 1
     control: str = ""  # a fault that Java plants
 
+    @property
+    def natives(self) -> str:
+        """The device whose natives Maven must fetch. The wheel's libtorch brings its own CUDA."""
+        return "cpu" if self.on_wheel else self.settings.device
+
 
 def wheel_libtorch() -> Path:
     version, found = importlib.metadata.version("torch"), importlib.util.find_spec("torch")
@@ -61,10 +66,10 @@ def java_arguments(plan: Plan) -> list[str]:
 
 
 def start_process(
-    kind: str, stack: ExitStack, device: str, name: str = "", environment: Mapping[str, str] = {}
+    kind: str, stack: ExitStack, natives: str, name: str = "", environment: Mapping[str, str] = {}
 ) -> Job:
     if kind == "java":
-        command = launches.adapter("train_java", *launches.jvm_options(device=device))
+        command = launches.adapter("train_java", *launches.jvm_options(device=natives))
     else:
         command = launches.adapter("train_python", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))
@@ -77,7 +82,7 @@ def ask_to_start(job: Job, kind: str, plan: Plan) -> None:
         job.ask("start", asdict(plan.settings))
 
 
-def start_sides(ranks: int, stack: ExitStack, device: str = "cpu") -> list[Side]:
+def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side]:
     """The stack ends them. With one rank, they serve any number of runs on the same natives."""
     kinds = {name: [name] * ranks for name in (ORACLE, "reference", "java")}
     if ranks > 1:
@@ -86,7 +91,7 @@ def start_sides(ranks: int, stack: ExitStack, device: str = "cpu") -> list[Side]
     for (name, members), port in zip(kinds.items(), free_ports(len(kinds)), strict=True):
         titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
         jobs = [
-            start_process(kind, stack, device, titles[rank], rank_environment(rank, ranks, port))
+            start_process(kind, stack, natives, titles[rank], rank_environment(rank, ranks, port))
             for rank, kind in enumerate(members)
         ]
         sides.append(Side(name, members, jobs))

@@ -79,7 +79,7 @@ public final class GradScaler {
    * Unscales the optimizer's gradients in place and notes any overflow, ahead of {@link #step}: for
    * clipping. At most once for each optimizer between updates.
    *
-   * @throws IllegalArgumentException if a gradient is not float32, float64 or bfloat16
+   * @throws IllegalArgumentException if a gradient is not float32, float64 or, off CUDA, bfloat16
    */
   public void unscale(Optimizer optimizer) {
     unscale(new Target.Stock(optimizer));

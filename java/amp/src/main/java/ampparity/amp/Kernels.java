@@ -97,8 +97,8 @@ final class Kernels {
         case 2 -> Found.OVERFLOW;
         default ->
             throw new IllegalArgumentException(
-                "Only float32, float64 and bfloat16 gradients can be unscaled, and not float16"
-                    + " ones. Keep the parameters in float32.");
+                "Only float32 and float64 gradients can be unscaled, and on the CPU bfloat16 ones;"
+                    + " never float16. Keep the parameters in float32.");
       };
     } finally {
       GradMode.set_enabled(gradWasEnabled);

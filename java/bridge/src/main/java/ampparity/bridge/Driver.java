@@ -30,6 +30,11 @@ public final class Driver {
   /** Loads the port by the name of its class. */
   public Driver(String portClass) throws Exception {
     torch.set_num_threads(1);
+    if (Tensors.DEVICE.equals("cuda") && !torch.cuda_is_available()) {
+      // Where the -gpu natives cannot be loaded, JavaCPP takes the CPU's without a word.
+      throw new IllegalStateException(
+          "Java finds no GPU. Put CUDA 13, cuDNN 9 and NCCL on LD_LIBRARY_PATH, for the -gpu natives.");
+    }
     port = instantiate(portClass);
     offers = Offers.of(port);
     regions = List.of(new Regions(port), new Regions(port));
