@@ -9,6 +9,7 @@ from parity_tests.harness.job import Job, start_job
 from parity_tests.training.sides import wheel_libtorch
 
 _TURNS, _MILLISECONDS = 11, 30
+_THREADED_MILLISECONDS = 200  # a new thread may share a core for its first dozens
 _UNSCALE = "Micro.unscaleAndUpdate"
 _IN_JAVA = (_UNSCALE, "Micro.multiply", "Micro.eachTensor")
 # tensors, values in each, and the target against torch
@@ -50,15 +51,16 @@ def measure(device: str) -> Iterator[Ratio]:
         yield Ratio("autocast, enter + exit", ours, "torch", torch, 0.25)
         for waits, loading in ((True, "waits"), (False, "computes")):
             ours, plain = _in_turn(
-                *((java, "Loading.step", {"prefetch": p, "waits": waits}) for p in (True, False))
+                *((java, "Loading.step", {"prefetch": p, "waits": waits}) for p in (True, False)),
+                milliseconds=_THREADED_MILLISECONDS,
             )
             yield Ratio(f"prefetcher, when loading {loading}", ours, "none", plain, 0.6)
 
 
-def _in_turn(*entries: _Entry) -> list[Samples]:
+def _in_turn(*entries: _Entry, milliseconds: int = _MILLISECONDS) -> list[Samples]:
     samples = [Samples([]) for _ in entries]
     for _ in range(_TURNS):
         for sample, (job, benchmark, given) in zip(samples, entries, strict=True):
             as_text = {key: str(value) for key, value in given.items()}
-            sample.values.append(job.call("measure", benchmark, as_text, _MILLISECONDS))
+            sample.values.append(job.call("measure", benchmark, as_text, milliseconds))
     return samples
