@@ -25,7 +25,7 @@ Command = Annotated[
 Timeout = Annotated[float, Option(min=0.1, metavar="SECONDS", help="How long one answer may take.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write one self-contained page.")]
-Device = Annotated[str, Option(metavar="cpu|cuda", help="Where the tensors are.")]
+Device = Annotated[str, Option(metavar="cpu|cuda", help="CUDA is only partly tested.")]
 
 
 def one_of(what: str, given: str, valid: Sequence[str]) -> str:
