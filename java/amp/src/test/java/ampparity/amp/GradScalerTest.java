@@ -115,6 +115,15 @@ class GradScalerTest {
   }
 
   @Test
+  void anOptimizerWithNoParametersHasNoGradients() {
+    backward(0.25);
+    Optimizer empty = new SGD(new TensorVector(), new SGDOptions(1));
+    assertThatIllegalStateException()
+        .isThrownBy(() -> scaler.step(empty))
+        .withMessageContaining("no gradients");
+  }
+
+  @Test
   void aClosedLossIsRefused() {
     Tensor loss = weight.sum();
     loss.close();
