@@ -9,7 +9,7 @@ from parity_tests.harness.job import Job, start_job
 from parity_tests.training.sides import wheel_libtorch
 
 _TURNS, _MILLISECONDS = 11, 30
-_THREADED_MILLISECONDS = 200  # a new thread may share a core for its first dozens
+_THREADED_MILLISECONDS = 200  # the scheduler takes a while to give a new thread its own core
 _UNSCALE = "Micro.unscaleAndUpdate"
 _IN_JAVA = (_UNSCALE, "Micro.multiply", "Micro.eachTensor")
 # tensors, values in each, and the target against torch

@@ -41,9 +41,7 @@ final class Slot implements AutoCloseable {
         : kept;
   }
 
-  /**
-   * Adds one to the count on the CPU, and returns it. Two operators would take ten times as long.
-   */
+  /** Adds one to the count on the CPU, and returns it. In place, which saves two operator calls. */
   float countStep() {
     FloatPointer count = steps(false).data_ptr_float();
     return count.put(count.get() + 1).get();
