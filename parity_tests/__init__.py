@@ -1,1 +1,38 @@
-"""The test bed. Its interface is the `amp-parity` command and the protocol; the rest is private."""
+"""The test bed's public API, which docs/your-own-tests.md describes. Everything else is private.
+
+The names are imported on first use, so that a child process loads only what it needs.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from parity_tests.cases.case import Case, Expect, iteration
+    from parity_tests.errors import CouldNotRun
+    from parity_tests.judge.core import check
+    from parity_tests.protocol import ops
+    from parity_tests.reports.known import KnownFailures
+    from parity_tests.reports.report import Report
+    from parity_tests.subjects.port import Port
+
+__all__ = [
+    "Case", "CouldNotRun", "Expect", "KnownFailures", "Port", "Report", "check", "iteration", "ops",
+]  # fmt: skip
+
+_HOMES = {
+    "Case": "cases.case",
+    "CouldNotRun": "errors",
+    "Expect": "cases.case",
+    "KnownFailures": "reports.known",
+    "Port": "subjects.port",
+    "Report": "reports.report",
+    "check": "judge.core",
+    "iteration": "cases.case",
+    "ops": "protocol",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = f"{__name__}.{_HOMES[name]}"
+    return getattr(__import__(home, fromlist=[name]), name)

@@ -1,15 +1,74 @@
-import argparse
+"""Fits `check` into pytest: it runs once, and each test reads its own outcome from the report."""
+
+from collections.abc import Callable, Iterator
 
 import pytest
 
-from parity_tests.harness.plugin import ParityPlugin
+from parity_tests.cases import CASES, Case
+from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
+from parity_tests.judge.core import check
+from parity_tests.reports.junit import failure_text
+from parity_tests.reports.replay import write_replays
+from parity_tests.reports.report import Report
+from parity_tests.reports.text import printable
+from parity_tests.search.parts import Part, parts
+from parity_tests.subjects import java_build
+from parity_tests.subjects.child import interrupted_by_termination
+
+_REPORT = pytest.StashKey[Report]()
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    # How `amp-parity check` hands over its flags.
-    parser.addoption("--parity-options", default="{}", help=argparse.SUPPRESS)
+@pytest.fixture(scope="session", autouse=True)
+def _java_is_built() -> Iterator[None]:
+    """First, so that a missing JDK is one error, and not one for each test."""
+    with interrupted_by_termination():
+        try:
+            java_build.classpath()
+        except CouldNotRun as error:
+            pytest.exit(printable(str(error)), COULD_NOT_RUN)
+        yield
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    plugin = ParityPlugin(config.getoption("--parity-options", "{}"))
-    config.pluginmanager.register(plugin, ParityPlugin.NAME)
+@pytest.fixture(scope="session")
+def require_parity(request: pytest.FixtureRequest) -> Callable[[Case | Part], None]:
+    given = [getattr(item, "callspec", None) for item in request.session.items]
+    chosen = [value for call in given if call for value in call.params.values()]
+    try:
+        report = request.config.stash[_REPORT] = _check(chosen)
+    except CouldNotRun as error:
+        pytest.exit(printable(str(error)), COULD_NOT_RUN)
+    write_replays(fault.shortest for fault in report.faults)
+    outcomes = {outcome.name: outcome for outcome in report.outcomes}
+
+    def require(item: Case | Part) -> None:
+        outcome = outcomes[item.name]
+        if outcome.status == "left out":
+            pytest.skip(outcome.reason)
+        if outcome.status != "passed":
+            pytest.fail(failure_text(outcome), pytrace=False)
+
+    return require
+
+
+def _check(chosen: list[object]) -> Report:
+    names = [item.name for item in chosen if isinstance(item, Case | Part)]
+    is_all = len(names) == len(CASES) + len(parts())
+    return check(keyword="" if is_all else " or ".join(f"[{name}]" for name in names))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    report = session.config.stash.get(_REPORT, None)
+    if report is None:
+        return
+    # No verdict of parity may stand beside an interruption, or another test's failure.
+    if report and session.exitstatus != pytest.ExitCode.OK:
+        del session.config.stash[_REPORT]
+    elif report.exit_status == COULD_NOT_RUN:
+        session.exitstatus = COULD_NOT_RUN
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    if (report := terminalreporter.config.stash.get(_REPORT, None)) is not None:
+        terminalreporter.section("amp-parity")
+        terminalreporter.write_line(f"{report.setting.header()}\n\n{report.text(replayable=True)}")

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parity_tests.harness import launches
-from parity_tests.harness.job import start_job
-from parity_tests.training.sides import wheel_libtorch
+from parity_tests.runs.sides import wheel_libtorch
+from parity_tests.subjects import launches
+from parity_tests.subjects.job import start_job
 
 INF, NAN = math.inf, math.nan
 

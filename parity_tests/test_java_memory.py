@@ -2,8 +2,8 @@
 
 import pytest
 
-from parity_tests.harness import launches
-from parity_tests.harness.job import start_job
+from parity_tests.subjects import launches
+from parity_tests.subjects.job import start_job
 
 
 @pytest.fixture(scope="module")

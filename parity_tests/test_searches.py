@@ -1,5 +1,10 @@
-"""Every subject does what torch does in random programs. The machines are in harness/search/."""
+"""The reference and Java do what torch does in random programs. The machines are in search/."""
+
+import pytest
+
+from parity_tests.search.parts import parts
 
 
-def test_search(part, search):
-    search(part)
+@pytest.mark.parametrize("part", parts(), ids=lambda part: part.name)
+def test_search(part, require_parity):
+    require_parity(part)

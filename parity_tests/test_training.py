@@ -1,15 +1,16 @@
 """A Java training run is the Python run: every weight, after every step, identical."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
 
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
-from parity_tests.training.comparison import Comparison
-from parity_tests.training.sides import Plan, start_sides
+from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.sides import Plan, java_arguments, start_sides
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 
 
@@ -19,8 +20,8 @@ def sides():
         yield start_sides(1, stack)
 
 
-def train(sides, settings, control=""):
-    comparison = Comparison(sides, Plan(settings, control=control))
+def train(sides, settings):
+    comparison = Comparison(sides, Plan(settings))
     comparison.run()
     return comparison
 
@@ -64,16 +65,43 @@ def test_accumulation_clipping_and_fused_adam_are_identical(sides, settings):
     assert 0 < len(record.skipped_steps) < 20
 
 
-@pytest.mark.parametrize(
-    ("control", "step", "size"),
-    [("no-autocast", 1, "of"), ("cpp-adam", 2, "of"), ("one-bit", 3, "1 of 1,024 values")],
-)
-def test_the_comparison_can_fail(sides, control, step, size):
-    record = train(sides, Settings("mlp", steps=5, init_scale=1024.0), control).record
+def with_other_weights(sides, folder, change):
+    train(sides, Settings("mlp", steps=1)).save_weights(folder)
+    weights = load_file(folder / "torch.safetensors")
+    save_file({name: change(name, tensor) for name, tensor in weights.items()}, folder / "changed")
+    return str(folder / "torch.safetensors"), str(folder / "changed")
+
+
+@pytest.mark.parametrize("fault", ["another precision", "another Adam", "one bit"])
+def test_the_comparison_can_fail(sides, monkeypatch, tmp_path, fault):
+    def one_bit(name, tensor):
+        tensor.view("i4").flat[0] += name == "head.weight"
+        return tensor
+
+    weights, moved = with_other_weights(sides, tmp_path, one_bit)
+    in_java = {
+        "another precision": {"precision": "fp32"},
+        "another Adam": {"fused": True},
+        "one bit": {"weights": moved},
+    }
+    settings = Settings("mlp", "bf16", steps=5, weights=weights)
+    arguments = java_arguments(Plan(replace(settings, **in_java[fault])))
+    monkeypatch.setattr("parity_tests.runs.sides.java_arguments", lambda plan: arguments)
+    record = train(sides, settings).record
     assert record.exit_status == 1
     assert record.sides["reference"].divergence is None
-    assert record.sides["java"].divergence.step == step
-    assert size in record.sides["java"].divergence.size
+    assert record.sides["java"].divergence.step <= 2
+    assert record.sides["java"].divergence.size.startswith("1 of 320") == (fault == "one bit")
+
+
+def test_a_run_that_never_steps_on_a_finite_loss_shows_nothing(sides, tmp_path):
+    _, ruined = with_other_weights(sides, tmp_path, lambda name, tensor: tensor * math.nan)
+    for settings in (
+        Settings("mlp", "fp32", steps=3, weights=ruined),
+        Settings("mlp", steps=3, init_scale=2.0**100),
+    ):
+        record = train(sides, settings).record
+        assert (record.exit_status, record.verdict[:13]) == (2, "COULD NOT RUN")
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)

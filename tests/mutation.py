@@ -17,13 +17,15 @@ import pytest
 import torch  # noqa: F401 (for the forks)
 
 from parity_tests.cases import CASES
-from parity_tests.harness import java_build, launches
-from parity_tests.harness.comparison import Comparison
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.lockstep import Lockstep
-from parity_tests.harness.search import parts
-from parity_tests.harness.subject import Launch, Subject
+from parity_tests.errors import CouldNotRun
+from parity_tests.judge.comparison import Comparison
+from parity_tests.judge.lockstep import Trial
 from parity_tests.protocol.features import Feature
+from parity_tests.search.parts import drawing, parts
+from parity_tests.subjects import java_build, launches
+from parity_tests.subjects.oracle import Oracle
+from parity_tests.subjects.port import Children, torch_itself
+from parity_tests.subjects.subject import Launch, Subject
 from tests.support import ROOT, copy_of_the_sources, run
 
 JAVA = Path("java/amp/src/main")
@@ -118,8 +120,7 @@ class Java:
         options = [option for option in launches.jvm_options() if "java.class.path" not in option]
         options += [f"-Djava.class.path={os.pathsep.join(others)}", "-XX:TieredStopAtLevel=1"]
         self.launch = Launch(
-            [sys.executable, "-m", "tests.ports.java_mutants", str(copy), *options],
-            answer_seconds=10,
+            (sys.executable, "-m", "tests.ports.java_mutants", str(copy), *options)
         )
 
     def start(self, file):
@@ -150,12 +151,9 @@ def fresh(subject, launch):
 def differs(subject, expected):
     comparison = Comparison(frozenset(Feature))
     for start in range(0, len(expected), 20):
-        trials = expected[start : start + 20]
-        for trial, ran in zip(trials, subject.run([t.program for t in trials]), strict=False):
-            if (
-                ran.trouble
-                or comparison.first_difference(trial.program, trial.expected, ran.observations)[0]
-            ):
+        batch = expected[start : start + 20]
+        for (program, answers), ran in zip(batch, subject.run([p for p, _ in batch]), strict=False):
+            if ran.trouble or comparison.differences(Trial(program, answers, ran)):
                 return True
     return False
 
@@ -175,10 +173,12 @@ def fate(port, file, cases, searches):
 
 
 def main(name, only=""):
-    with closing(Subject(launches.oracle())) as oracle, closing(Lockstep(oracle)) as lockstep:
-        cases = lockstep.expect(sorted((case.program for case in CASES), key=lambda p: len(str(p))))
-        batches = (batch for part in parts(75, 0) for batch in part.batches(frozenset(Feature)))
-        searches = [trial for batch in batches for trial in lockstep.expect(batch)]
+    with closing(Children()) as children:
+        oracle = Oracle(children.subjects(torch_itself(), "cpu", "oracle")[0], children.cache)
+        with drawing(parts(75), set(Feature), children.cache) as drawn:
+            random = [program for programs in drawn for program in programs]
+        named = sorted((case.program for case in CASES.values()), key=lambda p: len(str(p)))
+        cases, searches = (list(zip(p, oracle.ask(p), strict=True)) for p in (named, random))
     with tempfile.TemporaryDirectory() as folder:
         copy = copy_of_the_sources(Path(folder))
         shutil.copytree(ROOT / "tests", copy / "tests")

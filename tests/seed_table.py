@@ -1,89 +1,81 @@
-"""python -m tests.seed_table [REGEX]: prints the table of docs/detection.md, or fails.
+"""python -m tests.seed_table [REGEX]: whole checks of the planted faults, for docs/detection.md.
 
-For each planted fault, at default settings: is it caught on 5 seeds, how short is its program, does
-the search alone find it, and is the run green once its failing cases are listed as known?
+At default settings, each fault must print its rule, in a short program, and be green once pinned,
+on another seed too. Nine in ten must give one entry, pairs must show both, and the faithful port
+must raise no alarm.
 """
 
 import re
 import sys
-from functools import cache
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import chain
+from pathlib import Path
 
-from parity_tests.cases import CASES
-from parity_tests.harness.findings import faults_in
-from parity_tests.harness.search import DEFAULT_EXAMPLES, parts
-from parity_tests.protocol import wire
-from parity_tests.protocol.features import Feature
 from tests.planted import faithful
+from tests.planted.pairs import PAIRS
 from tests.planted.switch import FAULTS
-from tests.planted.trials import planting
+from tests.planted.trials import causes, planting
 
-SEEDS, FAITHFUL_SEEDS, SHORT = range(5), range(20), 12
+SEEDS, SHORT = range(20), 12
 # These cannot be shown in fewer calls.
 NEEDS_MORE = {"stops backing off after ten", "nests 16 deep at most"}
 
 
-@cache
-def batches_of(part):
-    return list(part.batches(frozenset(Feature)))
-
-
-def remember_torchs_answers(oracle):
-    """Every fault is tried on the same programs."""
-    run, known = oracle.run, {}
-
-    def remembering(programs):
-        if sum(map(len, programs)) < 300:
-            return run(programs)
-        if (key := wire.encode(programs)) not in known:
-            known[key] = run(programs)
-        return known[key]
-
-    oracle.run = remembering
-
-
-def first_finding(judge, fault, seed, examples=DEFAULT_EXAMPLES):
+def alone(name, plant):
+    fault = FAULTS[name]
     idle = "scaler" if fault.GradScaler is faithful.GradScaler else "autocast"
-    for part in parts(examples, seed):
-        for batch in batches_of(part) if part.search != idle else []:
-            for few in (batch[:8], batch[8:]):
-                if findings := judge.search(part.name, [few]).findings:
-                    return min(findings, key=lambda finding: len(finding.calls))
-    return None
+    check = partial(plant, name, keyword=f"not search-{idle}")
+    report = check()
+    calls = [len(f.shortest.calls) for f in report.faults if f.shortest.cause == fault.rule]
+    with tempfile.TemporaryDirectory() as folder:
+        report.pinned.write(known := Path(folder, "known.txt"))
+        pinned = [check(known=known), check(known=known, seed=1, examples=75)]
+    is_good = calls and (calls[0] <= SHORT or name in NEEDS_MORE) and all(pinned)
+    is_found = any(o.area == "search" and o.status == "failed" for o in report.outcomes)
+    print(name, causes(report), calls, *map(causes, pinned), "" if is_good else "BAD", flush=True)
+    return {
+        "bad": not is_good,
+        "faults": 1,
+        "one entry": len(report.faults) == 1,
+        "searched": is_found,
+    }
 
 
-def row(plant, fault):
-    judge = plant(fault.name)
-    failed = [outcome for outcome in judge.check_cases(CASES) if outcome.status == "failed"]
-    faults = faults_in(failed)
-    by_case = min((len(f.shortest.calls) for f in faults), default=None)
-    found = [first_finding(judge, fault, seed) for seed in SEEDS]
-    lengths = [len(finding.calls) for finding in found if finding]
-    listed = plant(fault.name, known_failures={outcome.name: "known" for outcome in failed})
-    left = first_finding(listed, fault, SEEDS[0], examples=75)
-    is_good = by_case and (by_case <= SHORT or fault.name in NEEDS_MORE) and not left
-    searched = f"{len(lengths)} of {len(SEEDS)}"
-    cells = [fault.name, len(failed), len(faults), by_case, searched, max(lengths, default="-")]
-    print("|", " | ".join(map(str, cells)), "|", "" if is_good else f"BAD {left}", flush=True)
-    return is_good
+def together(pair, plant):
+    found = causes(plant(*pair))
+    is_good = {FAULTS[name].rule for name in pair} <= set(found)
+    print(pair, found, "" if is_good else "BAD", flush=True)
+    return {"bad": not is_good, "pairs": 1}
 
 
-def false_alarms(plant):
-    judge, alarms, compared = plant(""), 0, 0
-    for seed in FAITHFUL_SEEDS:
-        for part in parts(DEFAULT_EXAMPLES, seed):
-            outcome = judge.search(part.name, part.batches(judge.offers))
-            alarms += outcome.status != "passed"
-            compared += outcome.compared
-    print(f"{alarms} false alarms on {len(FAITHFUL_SEEDS)} seeds, in {compared:,} ops")
-    return alarms
+def faithful_on(seed, plant):
+    report = plant(seed=seed)
+    print(seed, report.verdict, flush=True)
+    return {"bad": not report, "seeds": 1, "faithful ops": report.compared}
 
 
-def main(text=""):
+def run(trials):
     with planting() as plant:
-        alarms = 0 if text else false_alarms(plant)
-        remember_torchs_answers(plant("").lockstep.oracle)
-        good = [row(plant, fault) for name, fault in FAULTS.items() if re.search(text, name)]
-    return all(good) and not alarms
+        return [trial(plant) for trial in trials]
+
+
+def main(pattern=""):
+    kinds = {alone: FAULTS, together: PAIRS, faithful_on: SEEDS}
+    trials = [
+        partial(kind, item)
+        for kind, items in kinds.items()
+        for item in items
+        if re.search(pattern, f"{kind.__name__} {item}")
+    ]
+    totals = Counter()
+    with ProcessPoolExecutor(2) as workers:
+        for counts in chain.from_iterable(workers.map(run, [trials[::2], trials[1::2]])):
+            totals.update(counts)
+    print(dict(totals))
+    return not totals["bad"] and totals["one entry"] >= 0.9 * totals["faults"]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the tests of the test bed share."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,14 @@ import time
 from functools import cache
 from pathlib import Path
 
-from parity_tests.harness import java_build
+import psutil
+
+from parity_tests.subjects import java_build
+from parity_tests.subjects.cache import cache_folder
 
 ROOT = Path(__file__).parent.parent
-AMP_PARITY = [sys.executable, "-m", "parity_tests.cli"]
+RELEASED = ROOT / "tests/released/2e677df"
+AMP_PARITY = [sys.executable, "-P", "-m", "parity_tests.cli"]
 
 
 def run(command, cwd, timeout=600, **environment):
@@ -29,8 +34,12 @@ def amp_parity(*arguments, cwd, **environment):
     return run([*AMP_PARITY, *arguments], cwd, **environment)
 
 
+def bare_port(*moods):
+    return shlex.join([sys.executable, str(ROOT / "tests/ports/bare.py"), *moods])
+
+
 def copy_of_the_sources(folder):
-    """A checkout to plant faults in. `python -m` finds it first, and its children by PYTHONPATH."""
+    """A checkout to plant faults in. Put it on PYTHONPATH."""
     for name in ("python_ref", "parity_tests", "java"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("target"))
     for name in ("pom.xml", "pyproject.toml"):
@@ -45,15 +54,9 @@ def edit(path, old, new):
 
 
 def processes_marked(mark):
-    """Those with this text in their environment, which children inherit."""
-    found = []
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if mark.encode() in (process / "environ").read_bytes():
-                found.append(int(process.name))
-        except OSError:
-            continue
-    return found
+    """Those with this MARK in their environment, which children inherit."""
+    everyone = psutil.process_iter(["environ"])
+    return [p.pid for p in everyone if (p.info["environ"] or {}).get("MARK") == mark]
 
 
 def eventually(condition, seconds=60):
@@ -65,6 +68,6 @@ def eventually(condition, seconds=60):
 
 @cache
 def java_command(main="ampparity.workloads.Train"):
-    cached = f"-Dorg.bytedeco.javacpp.cachedir={java_build.cache_folder() / 'natives'}"
+    cached = f"-Dorg.bytedeco.javacpp.cachedir={cache_folder() / 'natives'}"
     classpath = os.pathsep.join(java_build.classpath())
     return ["java", "-XX:TieredStopAtLevel=1", cached, "-cp", classpath, main]

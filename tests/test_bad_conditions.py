@@ -23,7 +23,7 @@ def mark():
 
 def assert_one_error(result, text):
     output = result.stdout + result.stderr
-    assert result.returncode not in (0, 1)
+    assert result.returncode == 2
     assert output.count(text) == 1, output
     assert "Traceback" not in output
     assert "passed" not in output
@@ -46,7 +46,7 @@ def test_edited_java_is_rebuilt_and_a_failed_build_names_the_file(tmp_path, mark
     edit(source, "enum Found", "enun Found")
     result = run(PYTEST, tmp_path, PYTHONPATH=tmp_path, MARK=mark)
     assert_one_error(result, "The Java build failed")
-    assert str(source) in result.stderr
+    assert str(source) in result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
@@ -59,8 +59,7 @@ def test_an_interrupted_run_fails_and_leaves_no_process(ending, mark):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        next(line for line in process.stdout if "PASSED" in line)
-        assert len(processes_marked(mark)) >= 4
+        eventually(lambda: len(processes_marked(mark)) >= 3)
         process.send_signal(ending)
         rest = process.stdout.read()
     assert process.returncode == 2

@@ -1,35 +1,20 @@
 """A subject that misbehaves is named with its op and last words, in bounded time, and is ended."""
 
-import sys
+import shlex
 import uuid
 from contextlib import closing
 
 import pytest
 
-from parity_tests.cases import CASES
-from parity_tests.harness import launches
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.judge import Judge
-from parity_tests.harness.lockstep import Lockstep
-from parity_tests.harness.report import Report, Setting
-from parity_tests.harness.subject import Launch, Subject
-from tests.support import ROOT, eventually, processes_marked
+from parity_tests import CouldNotRun, Port, check
+from parity_tests.subjects.subject import Launch, Subject
+from tests.support import bare_port, eventually, processes_marked
 
-BARE = [sys.executable, str(ROOT / "tests/ports/bare.py")]
+BARE = tuple(shlex.split(bare_port()))
 
 
-@pytest.fixture(scope="module")
-def lockstep():
-    with closing(Subject(launches.oracle())) as oracle, closing(Lockstep(oracle)) as lockstep:
-        oracle.greet()
-        yield lockstep
-
-
-def report_on(lockstep, *moods):
-    with closing(Subject(Launch([*BARE, *moods], answer_seconds=2))) as subject:
-        subject.greet()
-        outcomes = Judge(lockstep, [subject]).check_cases(CASES)
-    return Report(Setting([subject.name], "2.10.0", {}, [], [], 0), outcomes)
+def report_on(*moods):
+    return check(Port.command(bare_port(*moods)), examples=0, timeout=2)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +28,9 @@ def report_on(lockstep, *moods):
         ("miscounts", "answered with id 0"),
     ],
 )
-def test_it_could_not_run(lockstep, monkeypatch, mood, words):
+def test_it_could_not_run(monkeypatch, mood, words):
     monkeypatch.setenv("MARK", mark := uuid.uuid4().hex)
-    report = report_on(lockstep, mood)
+    report = report_on(mood)
     assert report.exit_status == 2
     (fault,) = (fault.shortest for fault in report.faults if fault.shortest.cause != "given-up")
     assert words in fault.headline
@@ -55,15 +40,15 @@ def test_it_could_not_run(lockstep, monkeypatch, mood, words):
     eventually(lambda: not processes_marked(mark), seconds=10)
 
 
-def test_a_crash_on_one_op_does_not_stop_the_rest(lockstep):
-    well, crashing = report_on(lockstep), report_on(lockstep, "crashes")
+def test_a_crash_on_one_op_does_not_stop_the_rest():
+    well, crashing = report_on(), report_on("crashes")
     assert (well.exit_status, crashing.exit_status) == (0, 2)
     changed = [o.name for o, was in zip(crashing.outcomes, well.outcomes, strict=True) if o != was]
     assert changed == ["javacpp-presets-1248"]
 
 
-def test_answers_that_say_nothing_are_no_parity(lockstep):
-    assert not any(outcome.status == "passed" for outcome in report_on(lockstep, "mute").outcomes)
+def test_answers_that_say_nothing_are_no_parity():
+    assert not any(outcome.status == "passed" for outcome in report_on("mute").outcomes)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +58,6 @@ def test_answers_that_say_nothing_are_no_parity(lockstep):
         (Launch([*BARE, "empty"]), "nothing can be compared"),
         (Launch(BARE, is_ours=True), "must offer all"),
         (Launch(BARE, device="cuda"), "does not say that its tensors are on cuda"),
-        (Launch(["sleep", "600"], hello_seconds=0.2), "no answer within 0.2 s"),
         (Launch(["cat"]), "answered nonsense"),
         (Launch(["sh", "-c", "echo oh no >&2; exit 7"]), r"(?s)status 7, when asked hello.*oh no"),
     ],
@@ -90,3 +74,9 @@ def test_a_check_on_the_cpu_hides_the_gpus(monkeypatch, device, visible):
     with closing(Subject(launch)) as subject, pytest.raises(CouldNotRun) as refusal:
         subject.greet()
     assert f"GPUs: {visible}." in str(refusal.value)
+
+
+def test_a_long_timeout_lengthens_the_wait_for_the_greeting(monkeypatch):
+    monkeypatch.setattr("parity_tests.subjects.subject.HELLO_SECONDS", 0.1)
+    with pytest.raises(CouldNotRun, match=r"no answer within 0\.3 s"):
+        check(Port.command("sleep 600"), timeout=0.3)

@@ -51,6 +51,10 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     result = amp_parity("check", *bare("floors", "crashes"), *FEW, *files, cwd=folder)
     assert result.returncode == 1
     assert result.stdout.startswith(
+        "1. Wrong scale at update(): The scale has no lower bound.\n"
+        "2. Broke down at collect_garbage(): <b>bare</b> was killed by signal 11 "
+        "(Segmentation fault), on call 2: collect_garbage()\n"
+        "\n"
         "<b>bare</b> differs from torch 2.10.0 after call 4\n"
         "\n"
         "    1  GradScaler(init_scale=1.0)\n"
@@ -58,8 +62,8 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
         "    3  step()\n"
         "    4  update()\n"
         "\n"
-        "            torch   reference   <b>bare</b>\n"
-        "    scale   0.5     0.5         1.0 (0x3f800000)\n"
+        "            torch   <b>bare</b>\n"
+        "    scale   0.5     1.0 (0x3f800000)\n"
         "\n"
         "    The scale has no lower bound.\n"
         "    Again: amp-parity replay .amp-parity/scale-has-no-floor.json --command "
@@ -81,10 +85,15 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     again = shlex.split(report["faults"][0]["again"])[1:]
     replayed = amp_parity(*again, cwd=folder)
     assert replayed.returncode == 1
-    assert replayed.stdout.startswith(result.stdout.partition("    Again")[0])
+    assert result.stdout.partition("\n\n")[2].partition("    Again")[0] in replayed.stdout
     assert amp_parity(*again[:2], *bare(), cwd=folder).returncode == 0
 
-    (folder / "known.txt").write_text("".join(f"{name}: on purpose\n" for name in failed))
+    write = ("--write-known-failures", "known.txt", *FEW)
+    assert amp_parity("check", *bare("floors", "crashes"), *write, cwd=folder).returncode == 2
+    assert not (folder / "known.txt").exists()
+    (folder / "known.txt").write_text("scale-has-no-floor: on purpose\n")
+    assert amp_parity("check", *bare("floors"), *write, cwd=folder).returncode == 0
+    assert (folder / "known.txt").read_text().count(": on purpose\n    call") == len(failed)
     known = ("--known-failures", "known.txt", *FEW)
     excused = amp_parity("check", *bare("floors"), *known, cwd=folder)
     assert excused.returncode == 0, excused.stdout
@@ -94,7 +103,6 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
 
 
-@pytest.mark.long
 def test_jobs_change_nothing_in_the_result(folder):
     alone, spread = (
         amp_parity("check", *bare("floors"), *FEW, "--jobs", jobs, cwd=folder) for jobs in "12"

@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 from safetensors.numpy import load_file
 
-from parity_tests.harness import launches
-from parity_tests.harness.subject import Subject
 from parity_tests.protocol import ops
-from parity_tests.training.comparison import Comparison
-from parity_tests.training.sides import Plan, start_sides
+from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.sides import Plan, java_arguments, start_sides
+from parity_tests.subjects import launches
+from parity_tests.subjects.subject import Subject
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 from tests.support import ROOT, amp_parity
 
@@ -21,12 +21,12 @@ pytestmark = pytest.mark.cuda
 
 @pytest.fixture(scope="module")
 def train():
-    launches.require_gpu()
+    launches.require_device("cuda")
     with ExitStack() as stack:
         sides = start_sides(1, stack)
 
-        def run(settings, control=""):
-            comparison = Comparison(sides, Plan(replace(settings, device="cuda"), control=control))
+        def run(settings):
+            comparison = Comparison(sides, Plan(replace(settings, device="cuda")))
             comparison.run()
             return comparison
 
@@ -35,7 +35,7 @@ def train():
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
 def test_our_ports_pass_beside_a_gpu(tmp_path, device):
-    launches.require_gpu()
+    launches.require_device("cuda")
     result = amp_parity("check", "--device", device, "--examples", "100", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
 
@@ -77,8 +77,10 @@ def test_200_steps_are_identical(train, workload, precision):
     assert min(pointers[-20:]) - min(pointers[:20]) < 50
 
 
-def test_the_comparison_can_fail(train):
-    record = train(Settings("mlp", steps=5, init_scale=1024.0), "no-autocast").record
+def test_the_comparison_can_fail(train, monkeypatch):
+    in_fp32 = java_arguments(Plan(Settings("mlp", "fp32", "cuda", steps=5)))
+    monkeypatch.setattr("parity_tests.runs.sides.java_arguments", lambda plan: in_fp32)
+    record = train(Settings("mlp", "bf16", steps=5)).record
     assert record.sides["java"].divergence.step == 1
 
 

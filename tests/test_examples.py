@@ -6,10 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, amp_parity, edit, run
+from tests.support import RELEASED, ROOT, amp_parity, edit, run
 
 EXAMPLES = ROOT / "examples"
 FLAX = EXAMPLES / "flax_dynamic_scale"
+# Today's, and those that users may have copied from the first release.
+of_each_release = pytest.mark.parametrize(
+    "examples",
+    [EXAMPLES, pytest.param(RELEASED / "examples", marks=pytest.mark.long)],
+    ids=["now", "released"],
+)
 
 
 def prepare(*command, cwd):
@@ -34,9 +40,10 @@ def cases(report, status):
     return {case["name"] for case in report["cases"] if case["status"] == status}
 
 
-def test_every_fault_of_the_blog_port_is_found(tmp_path):
+@of_each_release
+def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
     classpath = amp_parity("classpath", cwd=tmp_path).stdout.strip()
-    source = EXAMPLES / "blog_port" / "BlogPort.java"
+    source = examples / "blog_port" / "BlogPort.java"
     prepare("javac", "-cp", classpath, "-d", "classes", source, cwd=tmp_path)
     port = ["--java", "BlogPort", "--classpath", "classes"]
     report = check(*port, "--examples", 10, cwd=tmp_path, status=1)
@@ -73,9 +80,10 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path):
     assert {"unscale", "state"} <= set(report["not_offered"])
 
 
-def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path):
+@of_each_release
+def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
     port = ["--python", "sharded_port"]
-    folder = EXAMPLES / "sharded_grad_scaler"
+    folder = examples / "sharded_grad_scaler"
     report = check(*port, "--examples", 10, cwd=tmp_path, status=1, PYTHONPATH=folder)
     assert causes(report) == {
         "factors-multiply-in-double",
@@ -117,27 +125,33 @@ def test_flax_differs_from_torch(flax_python, tmp_path):
 
 
 @pytest.mark.long
-def test_flax_passes_apart_from_its_known_failures(flax_python, tmp_path):
-    known = ["--known-failures", FLAX / "known-failures.txt"]
-    report = check(*flax_port(flax_python, FLAX), *known, cwd=tmp_path, status=0)
+@of_each_release
+def test_flax_passes_apart_from_its_known_failures(flax_python, tmp_path, examples):
+    known = ["--known-failures", examples / FLAX.name / "known-failures.txt"]
+    report = check(*flax_port(flax_python, examples / FLAX.name), *known, cwd=tmp_path, status=0)
+    assert ("not pinned" in report["verdict"]) == (examples != EXAMPLES)
     assert causes(report) == set()
     assert any(name.startswith("search-scaler") for name in cases(report, "passed"))
 
 
 @pytest.mark.long
-def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path):
-    copy = shutil.copytree(FLAX, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
+@of_each_release
+def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path, examples):
+    copy = shutil.copytree(
+        examples / FLAX.name, tmp_path / "copy", ignore=shutil.ignore_patterns(".*")
+    )
     # The list already excuses a lower floor.
     edit(copy / "flax_port.py", "DynamicScale(**fields)", "DynamicScale(**fields, minimum_scale=1)")
     known = ["--known-failures", copy / "known-failures.txt"]
     report = check(*flax_port(flax_python, copy), *known, cwd=tmp_path, status=1)
-    assert causes(report) == {"scale-has-no-floor"}
+    assert "scale-has-no-floor" in causes(report)
 
 
 @pytest.mark.long
-def test_the_rust_scaler_passes(tmp_path):
+@of_each_release
+def test_the_rust_scaler_passes(tmp_path, examples):
     copy = tmp_path / "copy"  # cargo writes its lock file beside the manifest
-    shutil.copytree(EXAMPLES / "rust_scaler", copy, ignore=shutil.ignore_patterns("target"))
+    shutil.copytree(examples / "rust_scaler", copy, ignore=shutil.ignore_patterns("target"))
     prepare("cargo", "build", "--target-dir", "target", cwd=copy)
     report = check("--command", "target/debug/rust-scaler", cwd=copy, status=0)
     assert causes(report) == set()

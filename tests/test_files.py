@@ -8,16 +8,21 @@ import sys
 import jsonschema
 import pytest
 
+from parity_tests import KnownFailures
 from parity_tests.cases import CASES
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.known_failures import read_known_failures
-from parity_tests.harness.replay import read_replay
-from parity_tests.harness.text_files import SIZE_LIMIT
+from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import answers, ops, schema, wire
 from parity_tests.protocol.features import Feature
+from parity_tests.reports.replay import read_replay
+from parity_tests.reports.text_files import SIZE_LIMIT
 from tests.support import ROOT, amp_parity
 
-KNOWN = "version: 1\n# clamped\nscale-has-no-floor: on purpose\ntest_case[defaults] we start at 8\n"
+KNOWN = """version: 2
+# clamped
+scale-has-no-floor: on purpose
+    Calls 3-4: Scale, state.scale = 1.0  # not 0.5
+test_case[defaults] we start at 8
+"""
 REPLAY = """{"format": "amp-parity-replay", "version": 1, "program": [
 {"op": "new_scaler", "init_scale": 1},
 {"op": "backward", "gradients": {"p": ["inf"]}}
@@ -33,13 +38,19 @@ AS_SAVED = {
 PAGE = (ROOT / "docs/protocol.md").read_text()
 
 
+def read_known_failures(file):
+    return list(KnownFailures.read(file).cases([]))
+
+
 @pytest.mark.parametrize("saved", AS_SAVED.values(), ids=AS_SAVED)
 def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
     (file := tmp_path / "file").write_bytes(saved(KNOWN.replace("scale-has", "Scale-Has")))
-    assert read_known_failures(file) == {
-        "scale-has-no-floor": "on purpose",
-        "defaults": "we start at 8",
+    entries = KnownFailures.read(file).entries
+    assert {name: (entry.reason, len(entry.pins)) for name, entry in entries.items()} == {
+        "scale-has-no-floor": ("on purpose", 4),
+        "defaults": ("we start at 8", 0),
     }
+    assert entries["scale-has-no-floor"].pins[3, "scale"] == ("1.0", "not 0.5")
     file.write_bytes(saved(REPLAY))
     assert read_replay(file) == [ops.NewScaler(1.0), ops.Backward({"p": [math.inf]})]
 
@@ -54,7 +65,12 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         ),
         (read_known_failures, "defaults", "line 1: defaults has no reason"),
         (read_known_failures, "test_search[search-scaler-1]: x", "a search cannot be listed"),
-        (read_known_failures, "version: 2", "Upgrade"),
+        (read_known_failures, "version: 3", "Upgrade"),
+        (read_known_failures, "defaults: x\ncall 9-2: scale = 1", "line 2: cannot read"),
+        (read_known_failures, "defaults: x\ncall 99: scale = 1", "fewer calls"),
+        (read_known_failures, "defaults: x\n" + "calls 1-20000: a = 1\n" * 99, "over 1,000,000"),
+        (read_known_failures, 'found-x: x\n{"op": "step"}', "step cannot come here"),
+        (read_known_failures, KNOWN + "scale-has-no-floor: again", "listed twice"),
         (read_known_failures, "!!!", "line 1: cannot read"),
         (read_known_failures, "#" * (SIZE_LIMIT + 1), "over the limit"),
         (read_replay, "", "line 1, column 1: not JSON"),
@@ -66,7 +82,7 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
         (read_replay, REPLAY.replace("init_scale", "scale"), "call 1: new_scaler has no scale"),
         (read_replay, REPLAY.replace('"p"', '"z"'), "call 2: backward cannot come here"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_a_malformed_file_gets_its_name_position_and_cause(tmp_path, read, text, words):
     (file := tmp_path / "mine.txt").write_text(text)
@@ -79,6 +95,8 @@ def test_a_malformed_file_gets_its_name_position_and_cause(tmp_path, read, text,
     [
         (b"-0", -0.0),
         (b'"-0.0"', -0.0),
+        (b'"-0"', -0.0),
+        (b'"-0e0"', -0.0),
         (b"0", 0.0),
         (b'"-inf"', -math.inf),
         (b'"nan"', math.nan),
@@ -104,7 +122,7 @@ def test_the_committed_schema_is_current_and_fits_the_conversation_and_the_cases
     committed = json.loads((ROOT / "docs/protocol.schema.json").read_text())
     assert committed == json.loads(schema.schema()), f"Run: {sys.executable} -m {schema.__name__}"
     validator = jsonschema.Draft202012Validator(committed)
-    one_of_each = {op.kind: op for case in CASES for op in case.program}
+    one_of_each = {op.kind: op for case in CASES.values() for op in case.program}
     lines = re.findall(r"^[<>] (\{.*)", PAGE, re.M) + [
         wire.line(1, op) for op in one_of_each.values()
     ]

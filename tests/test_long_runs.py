@@ -13,8 +13,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from parity_tests.training.comparison import Comparison
-from parity_tests.training.sides import Plan, start_sides
+from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.sides import Plan, start_sides
 from python_ref.checkpoint import load_weights, save_weights
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 from tests.support import ROOT, copy_of_the_sources, java_command, run

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from parity_tests.training.sides import free_ports, rank_environment
+from parity_tests.runs.sides import free_ports, rank_environment
 from tests.support import amp_parity, java_command, run
 from tests.test_train_commands import weights
 

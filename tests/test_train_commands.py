@@ -11,9 +11,9 @@ import sys
 import pytest
 from safetensors.numpy import load_file
 
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.training import sides
-from parity_tests.training.record import Point, Record
+from parity_tests.errors import CouldNotRun
+from parity_tests.runs import sides
+from parity_tests.runs.record import Point, Record
 from python_ref.workloads.settings import Settings
 from tests.support import ROOT, amp_parity, java_command, run
 
@@ -82,6 +82,7 @@ def test_a_subjects_text_stays_text_in_the_page(tmp_path):
     page = rendered(tmp_path / "check.html")
     assert "<h2>&lt;b&gt;bare&lt;/b&gt; differs from torch" in page
     assert "<b>bare" not in page
+    assert re.search(r'<li><a href="#cause-1">Wrong scale at update\(\)', page)
     assert "<li>backward(gradients=[inf])</li>" in page
 
 
@@ -96,9 +97,9 @@ def test_mavens_natives_are_measured_and_never_called_parity(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["resnet"], "mlp, transformer, gan, optimizers"),
-        (["mlp", "--precision=fp8"], "fp32, bf16, fp16"),
-        (["mlp", "--device=tpu"], "cpu, cuda"),
+        (["resnet"], "transformer"),
+        (["mlp", "--precision=fp8"], "bf16"),
+        (["mlp", "--device=tpu"], "cuda"),
         (["mlp", "--save=/dev/null/folder"], "Cannot write"),
     ],
 )

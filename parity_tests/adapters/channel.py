@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import sys
 import traceback
 from collections.abc import Callable
@@ -40,6 +41,12 @@ class Channel:
             method, *arguments = json.loads(request)
             result = getattr(target, method)(*arguments)
             self.report(result)
+
+
+def peak_memory() -> int:
+    """This process's, in resident bytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak << 10
 
 
 def run_child(main: Callable[..., None]) -> NoReturn:

@@ -1,28 +1,28 @@
 """python -m parity_tests.adapters.train_java JVM_OPTION ...: the Java side of `train`."""
 
 import json
-import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jpype
+import psutil
 
-from parity_tests.adapters.channel import Channel, Refusal, run_child
+from parity_tests.adapters.channel import Channel, Refusal, peak_memory, run_child
 from parity_tests.adapters.jvm import java_class
 
 
 class Runs:
     """One after another, so that a JVM need only start once."""
 
+    peak_memory = staticmethod(peak_memory)
+
     def __init__(self, new_run: Any) -> None:
         self._new_run = new_run
         self._run: Any = None
 
-    def start(self, arguments: list[str], control: str) -> Any:
+    def start(self, arguments: list[str]) -> Any:
         if self._run is not None:
             self._run.close()
-        self._run = self._new_run(arguments, control)
+        self._run = self._new_run(arguments)
         return json.loads(self._run.describe()) | {"libraries": _loaded_libtorch()}
 
     def __getattr__(self, name: str) -> Any:
@@ -37,10 +37,8 @@ class Runs:
 
 def _loaded_libtorch() -> list[str]:
     """By the kernel's account, and not by what was asked for."""
-    with suppress(OSError):
-        maps = Path("/proc/self/maps").read_text()
-        return sorted(set(re.findall(r" (/.*/libtorch_cpu\.so)$", maps, re.M)))
-    return []
+    maps = psutil.Process().memory_maps() if psutil.LINUX else []
+    return [mapped.path for mapped in maps if mapped.path.endswith("/libtorch_cpu.so")]
 
 
 def main(channel: Channel, *options: str) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as distributed
 from safetensors.torch import save_file
 
-from parity_tests.adapters.channel import Channel, Refusal, run_child
+from parity_tests.adapters.channel import Channel, Refusal, peak_memory, run_child
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import Settings
 from python_ref.workloads.trainer import Trainer
@@ -70,6 +70,8 @@ class WatchedRun(Trainer):
 
 class Runs:
     """One after another, so that a process need only start once."""
+
+    peak_memory = staticmethod(peak_memory)
 
     def __init__(self, amp: str) -> None:
         self._amp = importlib.import_module(amp)

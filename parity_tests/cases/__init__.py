@@ -1,6 +1,6 @@
-"""Named scenarios, as data. Known-failure files hold their names, so a name never changes."""
-
-from dataclasses import replace
+"""Named scenarios, as data. Known-failure files name them and number their calls, so once
+released, a case keeps its name and its program.
+"""
 
 from parity_tests.cases import (
     arithmetic,
@@ -15,9 +15,8 @@ from parity_tests.cases import (
     weight_cache,
 )
 from parity_tests.cases.case import Case
-from parity_tests.cases.situation import Situation
 
-__all__ = ["CASES", "Case", "case_about"]
+__all__ = ["CASES", "Case"]
 
 _AREAS = {
     "skips": skips.CASES,
@@ -31,9 +30,8 @@ _AREAS = {
     "weight cache": weight_cache.CASES,
     "user reports": reports.CASES,
 }
-CASES = [replace(case, area=area) for area, cases in _AREAS.items() for case in cases]
-
-
-def case_about(situation: Situation) -> Case:
-    """The first case that is chiefly about it. Its rule is the one that a report quotes."""
-    return next(case for case in CASES if case.about[0] is situation)
+CASES: dict[str, Case] = {}
+for _area, _cases in _AREAS.items():
+    for _case in _cases:
+        _case.area = _area
+        assert CASES.setdefault(_case.name, _case) is _case, f"Two cases are named {_case.name}."

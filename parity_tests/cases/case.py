@@ -1,75 +1,135 @@
 """What a case is, and the shorthand that cases are written in."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import msgspec
 
 from parity_tests.cases.situation import Situation
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
+from parity_tests.protocol.features import Feature
+from parity_tests.protocol.notation import text_of, values_in
+from parity_tests.protocol.world import first_objection
 
 INF, NAN = math.inf, math.nan
+# Raised by each release that adds cases. A known-failures file says which edition it has seen.
+EDITION = 2
 
-_READERS: dict[str, Callable[[Any], object]] = {
-    "rejected": lambda seen: seen.rejected,
-    "scale": lambda seen: seen.scale,
-    "tracker": lambda seen: seen.state.growth_tracker,
-    "p": lambda seen: seen.parameters["p"],
-    "q": lambda seen: seen.parameters["q"],
-    "gradient": lambda seen: seen.gradients.get("p"),
-    "q_gradient": lambda seen: seen.gradients.get("q"),
-    "output": lambda seen: seen.output.values,
-    "output_dtype": lambda seen: seen.output.dtype,
-    "requires_grad": lambda seen: seen.output.requires_grad,
-    "enabled": lambda seen: seen.autocast.cpu_enabled,
-    "dtype": lambda seen: seen.autocast.cpu_dtype,
-    "cache": lambda seen: seen.autocast.cache_enabled,
-    "depth": lambda seen: seen.autocast.depth,
+
+class _Values(TypedDict, total=False):
+    rejected: bool
+    skipped: bool
+    scale: float
+    tracker: int | None
+    p: list[float]
+    q: list[float]
+    gradient: list[float] | None
+    q_gradient: list[float] | None
+    output: list[float]
+    output_dtype: str
+    requires_grad: bool
+    enabled: bool
+    dtype: str
+    cache: bool
+    depth: int
+
+
+_PATHS = {
+    "tracker": "state.growth_tracker",
+    "p": "parameters.p",
+    "q": "parameters.q",
+    "gradient": "gradients.p",
+    "q_gradient": "gradients.q",
+    "output": "output.values",
+    "output_dtype": "output.dtype",
+    "requires_grad": "output.requires_grad",
+    "enabled": "autocast.cpu_enabled",
+    "dtype": "autocast.cpu_dtype",
+    "cache": "autocast.cache_enabled",
+    "depth": "autocast.depth",
 }
 
 
 class Expect:
-    """What holds after the op before it. torch is held to it, and every subject to torch."""
+    """What holds after the call before it, bit for bit. `skipped` speaks of the latest step."""
 
-    def __init__(self, **values: object) -> None:
-        self.values = values
-
-    def surprises(self, seen: Observation) -> Iterator[str]:
-        for name, value in self.values.items():
-            if _exactly(actual := _READERS[name](seen)) != _exactly(value):
-                yield f"{name} is {actual}, not {value}"
+    def __init__(self, **values: Unpack[_Values]) -> None:
+        if not values or values.keys() - _Values.__annotations__:
+            names = ", ".join(_Values.__annotations__)
+            raise TypeError(f"Expect takes one or more of {names}; not {list(values)}.")
+        typed = msgspec.convert(values, _Values)  # so that 4 stands for 4.0
+        self.values = {_PATHS.get(name, name): value for name, value in typed.items()}
 
 
 REJECTED = Expect(rejected=True)
 Script: TypeAlias = "ops.Op | Expect | Sequence[Script]"
 
 
-@dataclass(frozen=True)
 class Case:
-    name: str
-    rule: str
-    about: tuple[Situation, ...]
-    program: ops.Program
-    expectations: list[tuple[int, Expect]]
-    area: str = ""
+    """A program with a name. The script is ops, each `Expect` after its op, and lists of both."""
 
-    def surprise_in(self, observations: Sequence[Observation]) -> str | None:
+    # Only our own cases have these.
+    rule = ""
+    about: tuple[Situation, ...] = ()
+    area = "your cases"
+    edition = 1
+    also_needs: frozenset[Feature] = frozenset()
+
+    def __init__(self, name: str, *script: Script) -> None:
+        self.name = name
+        self.program: ops.Program = []
+        self.expectations: list[tuple[int, Expect]] = []
+        for item in _flattened(script):
+            if not isinstance(item, Expect):
+                self.program.append(msgspec.convert(msgspec.to_builtins(item), type(item)))
+            elif self.program:
+                self.expectations.append((len(self.program) - 1, item))
+            else:
+                raise ValueError(f"{name}: an Expect comes after the call that it is about.")
+        if not self.program:
+            raise ValueError(f"{name} has no calls. Start with ops.NewScaler or ops.Enter.")
+        if objection := first_objection(self.program):
+            raise ValueError(f"{name}, {objection}.")
+
+    def __repr__(self) -> str:
+        return f"Case({self.name!r})"
+
+    @property
+    def needs(self) -> set[Feature]:
+        return ops.needs_of(self.program) | self.also_needs
+
+    def first_surprise(self, seen: Sequence[Observation]) -> tuple[int, dict[str, object]] | None:
+        """The index of the first call after which something else holds, and what should."""
         for index, expect in self.expectations:
-            for surprise in expect.surprises(observations[index]):
-                return f"after call {index + 1}, {surprise}"
+            actual = self.values_after(index, seen)
+            missed = {
+                p: v for p, v in expect.values.items() if text_of(v) != text_of(actual.get(p))
+            }
+            if missed:
+                return index, missed
         return None
 
+    def values_after(self, index: int, seen: Sequence[Observation]) -> dict[str, object]:
+        values = values_in(seen[index])
+        for step in (i for i in range(index + 1) if isinstance(self.program[i], ops.Step)):
+            values["skipped"] = repr(seen[step].parameters) == repr(seen[step - 1].parameters)
+        return values
 
-def case(name: str, about: Situation | tuple[Situation, ...], rule: str, *script: Script) -> Case:
-    program: ops.Program = []
-    expectations = []
-    for item in _flattened(script):
-        if isinstance(item, Expect):
-            expectations.append((len(program) - 1, item))
-        else:
-            program.append(item)
-    return Case(name, rule, about if isinstance(about, tuple) else (about,), program, expectations)
+
+def case(
+    name: str,
+    about: Situation | tuple[Situation, ...],
+    rule: str,
+    *script: Script,
+    edition: int = 1,
+    also_needs: Feature | None = None,
+) -> Case:
+    made = Case(name, *script)
+    made.about, made.rule = about if isinstance(about, tuple) else (about,), rule
+    made.edition, made.also_needs = edition, frozenset([also_needs] if also_needs else [])
+    return made
 
 
 def scaler(
@@ -85,6 +145,7 @@ def backward(p: float | None = None, **others: float | list[float]) -> ops.Backw
 
 
 def iteration(gradient: float) -> list[ops.Op]:
+    """One training step, in which `p` has this true gradient."""
     return [ops.ZeroGrad(), backward(gradient), ops.Step(), ops.Update()]
 
 
@@ -96,14 +157,10 @@ CLEAN, OVERFLOW = iteration(0.25), iteration(INF)
 
 
 def _flattened(script: Script) -> Iterator[ops.Op | Expect]:
-    if isinstance(script, Sequence):
+    if isinstance(script, Sequence) and not isinstance(script, str):
         for part in script:
             yield from _flattened(part)
-    else:
+    elif isinstance(script, ops.Op | Expect):
         yield script
-
-
-def _exactly(value: object) -> object:
-    if isinstance(value, list):
-        return [_exactly(item) for item in value]
-    return repr(float(value)) if isinstance(value, int | float) else value
+    else:
+        raise TypeError(f"A script has ops, Expects and lists of them, and not {script!r}.")

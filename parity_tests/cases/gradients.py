@@ -72,7 +72,7 @@ CASES = [
     ),
     case(
         "empty-gradient-counts-as-clean",
-        S.ODD_SHAPE,
+        (S.EMPTY_GRADIENT, S.ODD_SHAPE),
         "A gradient with no values counts as a clean check.",
         scaler(4.0),
         parameter_q(shape=(0,)),

@@ -12,7 +12,18 @@ from parity_tests.cases.case import (
     scaler,
 )
 from parity_tests.cases.situation import Situation as S
-from parity_tests.protocol.ops import Load, SetGradient, Step, Unscale, Update, UpdateTo, ZeroGrad
+from parity_tests.protocol.ops import (
+    Load,
+    NewScaler,
+    Restore,
+    Save,
+    SetGradient,
+    Step,
+    Unscale,
+    Update,
+    UpdateTo,
+    ZeroGrad,
+)
 
 _HALF = parameter_q(dtype="float16")
 _B = parameter_q(optimizer="b")
@@ -78,6 +89,17 @@ CASES = [
         Load(8.0),
         Step(),
         REJECTED,
+    ),
+    case(
+        "disabled-state-is-refused",
+        (S.EMPTY_STATE, S.DISABLED),
+        "An enabled scaler rejects what a disabled one saved, and keeps its own scale.",
+        NewScaler(4.0, enabled=False),
+        Save(),
+        scaler(16.0),
+        Restore(),
+        Expect(rejected=True, scale=16),
+        edition=2,
     ),
     case(
         "update-needs-a-check",

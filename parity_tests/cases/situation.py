@@ -1,116 +1,126 @@
 """The kinds of moment that a port can get wrong.
 
-A case says which it is about, and the harness tells which each op of any program is in. That one
-vocabulary names the cause of a divergence, and says what a known failure takes out of the search.
-
-They stand from general to specific. The cause of a divergence is the last that its shortest
-program needs, so the order matters.
+A case says which it is about, and the judge tells which each op of any program is in. That one
+vocabulary names the cause of a difference, and says what a check leaves out. The value of each is
+the case whose rule a report quotes for it.
 """
 
-from enum import IntEnum, auto
+from enum import Enum, unique
 
 
-class Situation(IntEnum):
+@unique
+class Situation(Enum):
     # In nearly every program
-    CONSTRUCTION = auto()
-    BACKWARD = auto()
-    CLEAN_STEP = auto()
-    CLEAN_UPDATE = auto()
-    REGION = auto()
-    PROBE = auto()
-    # Ways of looking, which no op is in: see harness/comparison.py
-    SAVED_STATE = auto()
-    SKIPPED_GRADIENTS = auto()
+    CONSTRUCTION = "a-new-scaler-has-its-scale"
+    BACKWARD = "backward-is-scaled"
+    CLEAN_STEP = "finite-step-is-taken"
+    CLEAN_UPDATE = "clean-update-keeps-the-scale"
+    REGION = "region-sets-and-restores"
+    PROBE = "operators-are-cast"
+    # What any call can get wrong, so that no op is in these
+    SAVED_STATE = "saved-state-is-current"
+    SCALE_AT_REST = "only-update-moves-the-scale"
+    WEIGHTS_AT_REST = "only-step-moves-the-weights"
+    GRADIENTS_AT_REST = "update-leaves-the-gradients"
+    LEGAL_CALL = "ordinary-calls-are-accepted"
     # The scaler's calls
-    STEP_WITHOUT_SCALING = auto()
-    SKIPPED_STEP = auto()
-    BACKOFF = auto()
-    GROWTH = auto()
-    UNSCALE = auto()
-    SCALED_OUTPUT = auto()
-    SETTERS = auto()
-    LOAD = auto()
-    MANUAL_UPDATE = auto()
-    DEFAULTS = auto()
-    GRADIENT_BEYOND_FLOAT16 = auto()
-    SMALL_SCALE = auto()
-    ODD_SCALE = auto()
+    STEP_WITHOUT_SCALING = "step-needs-no-new-scaled-loss"
+    SKIPPED_STEP = "inf-skips-the-step"
+    SKIPPED_GRADIENTS = "skipped-gradients-are-kept"
+    BACKOFF = "overflow-backs-off"
+    GROWTH = "scale-grows-at-the-interval"
+    UNSCALE = "unscale-then-step-unscales-once"
+    SCALED_OUTPUT = "scale-multiplies-a-tensor"
+    SETTERS = "setters-take-effect"
+    LOAD = "load-takes-all-five"
+    RESTORE = "saved-state-is-a-snapshot"
+    MANUAL_UPDATE = "manual-update-keeps-the-tracker"
+    DEFAULTS = "defaults"
+    GRADIENT_BEYOND_FLOAT16 = "gradient-beyond-float16-is-finite"
+    SMALL_SCALE = "small-scale-is-accepted"
+    ODD_SCALE = "unscaling-multiplies-by-the-reciprocal"
     # What an optimizer holds
-    SEVERAL_VALUES = auto()
-    SEVERAL_PARAMETERS = auto()
-    SEVERAL_GROUPS = auto()
-    SEVERAL_OPTIMIZERS = auto()
-    MISSING_GRADIENT = auto()
-    SHARED_PARAMETER = auto()
-    FROZEN_PARAMETER = auto()
-    CHANGED_OPTIMIZER = auto()
-    ODD_SHAPE = auto()
-    FLOAT64_GRADIENT = auto()
-    BFLOAT16_GRADIENT = auto()
-    STRIDED_GRADIENT = auto()
-    SPARSE_GRADIENT = auto()
-    NAN_GRADIENT = auto()
-    NEGATIVE_INFINITY = auto()
-    TINY_GRADIENT = auto()
-    HUGE_GRADIENT = auto()
-    UNSCALING_OVERFLOWS = auto()
+    SEVERAL_VALUES = "overflow-is-found-anywhere"
+    SEVERAL_PARAMETERS = "every-parameter-is-checked"
+    SEVERAL_GROUPS = "every-group-is-unscaled-once"
+    SEVERAL_OPTIMIZERS = "skip-is-per-optimizer"
+    MISSING_GRADIENT = "missing-gradient-is-passed-over"
+    SHARED_PARAMETER = "shared-parameter-is-unscaled-twice"
+    FROZEN_PARAMETER = "frozen-parameter-is-unscaled"
+    CHANGED_OPTIMIZER = "added-parameters-are-noticed"
+    ODD_SHAPE = "any-shape-is-unscaled"
+    EMPTY_GRADIENT = "empty-gradient-counts-as-clean"
+    FLOAT64_GRADIENT = "float64-uses-the-float32-reciprocal"
+    BFLOAT16_GRADIENT = "bfloat16-is-unscaled-in-float32"
+    STRIDED_GRADIENT = "strided-gradient-has-gaps"
+    SPARSE_GRADIENT = "sparse-gradient-is-unscaled"
+    NAN_GRADIENT = "nan-skips-the-step"
+    NEGATIVE_INFINITY = "minus-inf-skips-the-step"
+    TINY_GRADIENT = "tiny-gradients-are-kept"
+    HUGE_GRADIENT = "huge-finite-gradient-is-finite"
+    UNSCALING_OVERFLOWS = "reciprocal-can-be-infinite"
     # What came before
-    CLEAN_AFTER_OVERFLOW = auto()
-    REPEATED_OVERFLOW = auto()
-    OVERFLOW_AFTER_CLEAN = auto()
-    UPDATE_WITHOUT_STEP = auto()
-    GRADIENT_CHANGED_AFTER_UNSCALE = auto()
-    SCALING_AFTER_STEP = auto()
-    SETTER_MID_ITERATION = auto()
-    LOAD_MID_ITERATION = auto()
-    MANUAL_UPDATE_MID_ITERATION = auto()
-    SECOND_SCALER = auto()
+    CLEAN_AFTER_OVERFLOW = "overflow-is-forgotten-after-update"
+    REPEATED_OVERFLOW = "each-overflow-backs-off"
+    OVERFLOW_AFTER_CLEAN = "overflow-restarts-the-count"
+    UPDATE_WITHOUT_STEP = "unscale-without-step-counts"
+    GRADIENT_CHANGED_AFTER_UNSCALE = "inf-after-unscale-is-missed"
+    SCALING_AFTER_STEP = "scaling-is-legal-mid-iteration"
+    SETTER_MID_ITERATION = "setter-applies-to-the-pending-update"
+    LOAD_MID_ITERATION = "load-keeps-a-pending-overflow"
+    MANUAL_UPDATE_MID_ITERATION = "manual-update-forgets-an-overflow"
+    SECOND_SCALER = "scalers-share-nothing"
     # Edges of the arithmetic
-    SCALED_OTHER_DTYPE = auto()
-    INEXACT_SCALE = auto()
-    ODD_FACTOR = auto()
-    UNUSUAL_SETTING = auto()
-    NEGATIVE_TRACKER = auto()
-    TRACKER_PAST_INTERVAL = auto()
-    UPDATE_BELOW_ONE = auto()
-    SUBNORMAL_SCALE = auto()
-    LARGE_SCALE = auto()
-    GROWTH_OVERFLOWS = auto()
-    DEGENERATE_SCALE = auto()
-    DISABLED = auto()
+    SCALED_OTHER_DTYPE = "scalar-float16-loss-is-promoted"
+    INEXACT_SCALE = "scale-is-a-float32-once-used"
+    ODD_FACTOR = "factors-multiply-in-double"
+    UNUSUAL_SETTING = "only-the-factors-are-validated"
+    NEGATIVE_TRACKER = "negative-tracker-counts-up"
+    TRACKER_PAST_INTERVAL = "growth-needs-equality"
+    UPDATE_BELOW_ONE = "scale-has-no-floor"
+    SUBNORMAL_SCALE = "scale-sinks-to-subnormals"
+    LARGE_SCALE = "scale-has-no-ceiling"
+    GROWTH_OVERFLOWS = "growth-to-infinity-is-refused"
+    DEGENERATE_SCALE = "degenerate-scales-are-kept"
+    DISABLED = "disabled-passes-everything-through"
     # Autocast
-    NESTING = auto()
-    FLOAT16_REGION = auto()
-    CACHE_FLAG = auto()
-    DISABLED_REGION = auto()
-    UNSUPPORTED_DTYPE = auto()
-    INHERITANCE = auto()
-    CUDA_REGION = auto()
-    EXIT_BY_EXCEPTION = auto()
-    CACHE_AFTER_LAST_EXIT = auto()
-    CACHE_ACROSS_NESTING = auto()
-    RAW_FLAGS = auto()
-    PREPARED_REGION = auto()
-    DEEP_NESTING = auto()
-    SECOND_THREAD = auto()
-    NO_GRAD_CAST = auto()
-    SCALER_IN_REGION = auto()
-    GARBAGE_COLLECTION = auto()
+    NESTING = "regions-nest"
+    FLOAT16_REGION = "cpu-runs-float16"
+    CACHE_FLAG = "cache-flag-is-set-and-restored"
+    DISABLED_REGION = "disabled-region-switches-off"
+    UNSUPPORTED_DTYPE = "unsupported-dtype-disables"
+    INHERITANCE = "dtype-and-cache-flag-are-inherited"
+    CUDA_REGION = "cuda-region-needs-cuda"
+    EXIT_BY_EXCEPTION = "exception-restores"
+    CACHE_AFTER_LAST_EXIT = "last-exit-clears-the-cache"
+    CACHE_ACROSS_NESTING = "inner-region-keeps-the-cache"
+    RAW_FLAGS = "raw-flags-are-saved-and-restored"
+    PREPARED_REGION = "building-a-region-changes-nothing"
+    DEEP_NESTING = "regions-nest-deeply"
+    SECOND_THREAD = "state-is-per-thread"
+    NO_GRAD_CAST = "cast-under-no-grad-is-cached"
+    SCALER_IN_REGION = "scaler-works-inside-a-region"
+    GARBAGE_COLLECTION = "javacpp-presets-1248"
     # Misuse
-    BAD_FACTOR = auto()
-    NAN_FACTOR = auto()
-    NO_GRADIENTS = auto()
-    UPDATE_WITHOUT_CHECK = auto()
-    SECOND_UNSCALE = auto()
-    UNSCALE_AFTER_STEP = auto()
-    SECOND_STEP = auto()
-    FLOAT16_GRADIENT = auto()
-    BEFORE_FIRST_SCALE = auto()
+    BAD_FACTOR = "factors-must-be-in-range"
+    NAN_FACTOR = "nan-factors-are-rejected"
+    NO_GRADIENTS = "step-needs-a-gradient"
+    UPDATE_WITHOUT_CHECK = "update-needs-a-check"
+    SECOND_UNSCALE = "second-unscale"
+    UNSCALE_AFTER_STEP = "unscale-after-step"
+    SECOND_STEP = "second-step"
+    FLOAT16_GRADIENT = "float16-gradient-is-rejected"
+    BEFORE_FIRST_SCALE = "nothing-comes-before-scale"
+    EMPTY_STATE = "disabled-state-is-refused"
 
 
-ORDINARY = frozenset(situation for situation in Situation if situation <= Situation.PROBE)
-MISUSE = frozenset(situation for situation in Situation if situation >= Situation.BAD_FACTOR)
-CHANGED_AFTER_TORCH_2_10 = frozenset({Situation.NAN_FACTOR, Situation.NO_GRAD_CAST})
+S = Situation
+MISUSE = frozenset({
+    S.BAD_FACTOR, S.NAN_FACTOR, S.NO_GRADIENTS, S.UPDATE_WITHOUT_CHECK, S.SECOND_UNSCALE,
+    S.UNSCALE_AFTER_STEP, S.SECOND_STEP, S.FLOAT16_GRADIENT, S.BEFORE_FIRST_SCALE, S.EMPTY_STATE,
+})  # fmt: skip
+CHANGED_AFTER_TORCH_2_10 = frozenset({S.NAN_FACTOR, S.NO_GRAD_CAST})
+CHANGED_AFTER_LIBTORCH_2_10 = frozenset({S.NO_GRAD_CAST})
 # There, torch's kernel races on a gradient that is listed twice, and refuses a bfloat16 one only
 # after it has unscaled others.
-UNDEFINED_ON_CUDA = frozenset({Situation.SHARED_PARAMETER, Situation.BFLOAT16_GRADIENT})
+UNDEFINED_ON_CUDA = frozenset({S.SHARED_PARAMETER, S.BFLOAT16_GRADIENT})

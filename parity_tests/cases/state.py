@@ -2,6 +2,7 @@
 
 from parity_tests.cases.case import CLEAN, INF, OVERFLOW, Expect, backward, case, scaler
 from parity_tests.cases.situation import Situation as S
+from parity_tests.protocol.features import Feature
 from parity_tests.protocol.ops import Load, NewScaler, Restore, Save, Step, Update
 
 CASES = [
@@ -14,6 +15,7 @@ CASES = [
         Step(),
         Update(),
         Expect(tracker=1),
+        also_needs=Feature.STATE,
     ),
     case(
         "load-takes-all-five",
@@ -34,7 +36,7 @@ CASES = [
     ),
     case(
         "saved-state-is-a-snapshot",
-        S.LOAD,
+        (S.RESTORE, S.LOAD),
         "A saved state does not follow the scaler, and loading it goes back to it.",
         scaler(4.0, interval=2),
         CLEAN,

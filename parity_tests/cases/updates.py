@@ -2,6 +2,7 @@
 
 from parity_tests.cases.case import CLEAN, INF, OVERFLOW, Expect, backward, case, scaler
 from parity_tests.cases.situation import Situation as S
+from parity_tests.protocol.features import Feature
 from parity_tests.protocol.ops import (
     GetSettings,
     NewScaler,
@@ -31,6 +32,7 @@ CASES = [
         Expect(scale=65536),
         OVERFLOW,
         Expect(scale=32768),
+        also_needs=Feature.DEFAULTS,
     ),
     case(
         "clean-update-keeps-the-scale",
@@ -40,6 +42,47 @@ CASES = [
         CLEAN,
         CLEAN,
         Expect(scale=4, tracker=2),
+    ),
+    case(
+        "only-update-moves-the-scale",
+        S.SCALE_AT_REST,
+        "Only an update or a load moves the scale and the tracker; no other call does.",
+        scaler(4.0, interval=1),
+        backward(0.25),
+        Step(),
+        Expect(scale=4, tracker=0),
+        edition=2,
+    ),
+    case(
+        "only-step-moves-the-weights",
+        S.WEIGHTS_AT_REST,
+        "Only a step that is taken moves the weights; no other call does.",
+        scaler(4.0),
+        backward(0.25),
+        Expect(p=[1]),
+        Step(),
+        Update(),
+        Expect(p=[0.75]),
+        edition=2,
+    ),
+    case(
+        "update-leaves-the-gradients",
+        S.GRADIENTS_AT_REST,
+        "Only backward, unscale and step change the gradients; update and the other calls do not.",
+        scaler(4.0),
+        CLEAN,
+        Expect(gradient=[0.25]),
+        edition=2,
+    ),
+    case(
+        "ordinary-calls-are-accepted",
+        S.LEGAL_CALL,
+        "A call that torch accepts must not be rejected.",
+        scaler(4.0),
+        OVERFLOW,
+        CLEAN,
+        Expect(rejected=False),
+        edition=2,
     ),
     case(
         "overflow-backs-off",

@@ -1,46 +1,27 @@
 """`amp-parity`. Results go to stdout and progress to stderr."""
 
-import os
 import sys
 import traceback
+from typing import NoReturn
 
-import typer
-
-from parity_tests.cli.bench import bench
-from parity_tests.cli.check import check
-from parity_tests.cli.convert import convert
-from parity_tests.cli.replay import replay
-from parity_tests.cli.train import train
-from parity_tests.cli.vectors import vectors
-from parity_tests.harness import java_build
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.report import COULD_NOT_RUN, printable
-from parity_tests.harness.session import interrupted_by_termination
-
-app = typer.Typer(
-    help="Checks ports of torch's automatic mixed precision against torch, bit for bit.\n\n"
-    "Exit status: 0 parity, 1 a divergence, 2 could not run or refused.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-)
-for command in (check, replay, vectors, train, convert, bench):
-    app.command()(command)
+from parity_tests.cli import outputs
+from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
 
 
-@app.command()
-def classpath() -> None:
-    """Print the classpath of our jars and their dependencies, building them if need be."""
-    print(os.pathsep.join(java_build.classpath()))
-
-
-def main() -> None:
+def main() -> NoReturn:
+    """Only a verdict may exit with 1. Python and Typer would do that for a crash too."""
     try:
-        with interrupted_by_termination():
-            app()
+        outputs.outlive_the_reader()
+        outputs.remove_old_verdicts(sys.argv[1:])
+        from parity_tests.cli.app import run
+
+        sys.exit(run())
     except CouldNotRun as error:
+        from parity_tests.reports.text import printable
+
         print(f"amp-parity: {printable(str(error))}", file=sys.stderr)
-        sys.exit(COULD_NOT_RUN)
-    except Exception:  # Python would exit with 1, which here means a divergence
+    except KeyboardInterrupt:
+        print("amp-parity: No verdict: the run was interrupted.", file=sys.stderr)
+    except Exception:
         traceback.print_exc()
-        sys.exit(COULD_NOT_RUN)
+    sys.exit(COULD_NOT_RUN)

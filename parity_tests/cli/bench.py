@@ -1,33 +1,39 @@
 """`amp-parity bench`"""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Option
 
-from parity_tests import pages
-from parity_tests.bench import micro, steps
-from parity_tests.bench.results import Results
+from parity_tests.benchmarks import checks, micro, steps
+from parity_tests.benchmarks.results import Results
 from parity_tests.cli import flags
+from parity_tests.cli.outputs import require_writable
+from parity_tests.reports.pages import page
+from parity_tests.subjects.launches import require_device
 
 _PARTS = {
     "micro": micro.measure,
     "steps": steps.against_python,
     "precisions": steps.of_precisions_and_natives,
+    "checks": checks.measure,
 }
 
 
 def bench(
-    only: Annotated[str | None, Option(metavar="|".join(_PARTS), help="One part only.")] = None,
+    only: Annotated[
+        Literal["micro", "steps", "precisions", "checks"] | None,
+        Option(case_sensitive=False, help="One part only."),
+    ] = None,
     device: flags.Device = "cpu",
     json: flags.Json = None,
     html: flags.Html = None,
 ) -> None:
     """Time the Java port against torch. It takes a few minutes, on an otherwise idle machine."""
-    parts = [flags.one_of("part", only, list(_PARTS))] if only else _PARTS
-    flags.require_writable(json, html)
-    results = Results([], flags.device(device))
-    for part in parts:
+    require_device(device)
+    require_writable(json, html)
+    results = Results([], device)
+    for part in [only] if only else _PARTS:
         for ratio in _PARTS[part](results.device):
             print(f"{ratio.what}: {ratio.ratio:.2f} of {ratio.against}", file=sys.stderr)
             results.ratios.append(ratio)
@@ -35,4 +41,4 @@ def bench(
     if json:
         json.write_bytes(results.as_json())
     if html:
-        html.write_text(pages.bench(results), encoding="utf-8")
+        html.write_bytes(page("bench.html", results.verdict, results=results))

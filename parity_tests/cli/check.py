@@ -1,34 +1,23 @@
-"""`amp-parity check`: pytest on the cases and searches, cut off from the user's pytest set-up."""
+"""`amp-parity check`"""
 
-import os
-import sys
-from contextlib import redirect_stdout
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import pytest
-import typer
 from typer import Option
 
-import parity_tests
-from parity_tests import pages
 from parity_tests.cli import flags
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.known_failures import read_known_failures
-from parity_tests.harness.plugin import ParityPlugin, options_as_text
-from parity_tests.harness.report import COULD_NOT_RUN, Report, printable
-from parity_tests.harness.search import DEFAULT_EXAMPLES
-from parity_tests.harness.session import Options
-from parity_tests.harness.subject import ANSWER_SECONDS
-
-_TESTS = Path(parity_tests.__file__).parent
-
-
-class Level(StrEnum):
-    CORE = "core"
-    MISUSE = "misuse"
+from parity_tests.cli.outputs import require_writable
+from parity_tests.errors import PARITY, CouldNotRun
+from parity_tests.judge import core
+from parity_tests.reports.junit import junit_xml
+from parity_tests.reports.known import KnownFailures
+from parity_tests.reports.pages import page
+from parity_tests.reports.replay import write_replays
+from parity_tests.reports.report import Report
+from parity_tests.reports.text import count, one_line
+from parity_tests.search.parts import DEFAULT_EXAMPLES
+from parity_tests.subjects.subject import ANSWER_SECONDS
 
 
 def check(
@@ -41,10 +30,14 @@ def check(
         int, Option(min=0, help="Random programs in each of the three searches.")
     ] = DEFAULT_EXAMPLES,
     level: Annotated[
-        Level, Option(case_sensitive=False, help="core leaves out the misuse rules.")
-    ] = Level.MISUSE,
+        Literal["core", "misuse"],
+        Option(case_sensitive=False, help="core leaves out the misuse rules."),
+    ] = "misuse",
     known_failures: Annotated[
-        Path | None, Option(metavar="FILE", help="Lines of `case-name: reason`.")
+        Path | None, Option(metavar="FILE", help="The differences that are meant.")
+    ] = None,
+    write_known_failures: Annotated[
+        Path | None, Option(metavar="FILE", help="Pin all present differences in this file.")
     ] = None,
     keyword: Annotated[
         str, Option("-k", metavar="EXPRESSION", help="Only these cases, as in pytest.")
@@ -55,67 +48,33 @@ def check(
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
     json: flags.Json = None,
     html: flags.Html = None,
-) -> None:
+) -> int:
     """Compare a port with torch. With no port named: the bundled reference and Java port."""
-    options = replace(
-        flags.subject(python, java, classpath, command, timeout),
-        seed=seed,
-        examples=examples,
-        level="core" if level is Level.CORE else "misuse",
-        known_failures=read_known_failures(known_failures) if known_failures else {},
-        keyword=keyword,
-        device=flags.device(device),
-    )
-    flags.require_writable(junit, json, html)
-    more = [f"-k={keyword}"] if keyword else []
-    if jobs > 1:
-        more += ["-p", "xdist.plugin", f"--numprocesses={jobs}"]
+    port = flags.port(python, java, classpath, command)
+    known = KnownFailures.read(known_failures) if known_failures else None
+    if write_known_failures and write_known_failures.exists():
+        kept = KnownFailures.read(write_known_failures)
+        known = replace(kept, entries={**(known or kept).entries, **kept.entries})
+    require_writable(junit, json, html, write_known_failures)
+    report = core.check(
+        port, known=known, seed=seed, examples=examples, level=level, keyword=keyword,
+        device=device, timeout=timeout, jobs=jobs,
+    )  # fmt: skip
+    write_replays(fault.shortest for fault in report.faults)
+    print(report.text(replayable=True))
     if junit:
-        more += [f"--junit-xml={junit.absolute()}", "-o", "junit_suite_name=amp-parity"]
-    report = run_pytest(options, more)
-    print(report.text())
+        junit.write_bytes(junit_xml(report))
     if json:
         json.write_bytes(report.as_json())
     if html:
-        html.write_text(pages.check(report), encoding="utf-8")
-    raise typer.Exit(report.exit_status)
+        html.write_bytes(page("check.html", report.verdict, report=report))
+    return _pin(report, write_known_failures) if write_known_failures else report.exit_status
 
 
-class _Observer:
-    parity: ParityPlugin | None = None
-
-    @pytest.hookimpl(trylast=True)
-    def pytest_configure(self, config: pytest.Config) -> None:
-        self.parity = config.pluginmanager.get_plugin(ParityPlugin.NAME)
-
-    def pytest_collection(self) -> None:
-        for line in self.parity.pytest_report_header() if self.parity else []:
-            print(printable(line))
-
-
-def run_pytest(options: Options, more: list[str]) -> Report:
-    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-        os.environ.pop(name, None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    arguments = [
-        str(_TESTS / "test_cases.py"), str(_TESTS / "test_searches.py"),
-        "-c", os.devnull, f"--rootdir={_TESTS}", f"--confcutdir={_TESTS}",
-        "-p", "no:cacheprovider", "--assert=plain", "--capture=no", "--no-summary", "-q",
-        "-o", "console_output_style=progress-even-when-capture-no",
-        f"--parity-options={options_as_text(options)}", *more,
-    ]  # fmt: skip
-    observer = _Observer()
-    with redirect_stdout(sys.stderr):
-        status = pytest.main(arguments, [observer])
-    parity = observer.parity
-    if parity and parity.stopped_by:  # pytest has said why
-        raise typer.Exit(COULD_NOT_RUN)
-    if parity is None or parity.report is None:
-        raise CouldNotRun(f"No verdict: {_ENDINGS.get(status, 'pytest stopped early')}.")
-    return parity.report
-
-
-_ENDINGS: dict[int, str] = {
-    pytest.ExitCode.INTERRUPTED: "the run was interrupted",
-    pytest.ExitCode.NO_TESTS_COLLECTED: "-k matches no case",
-}
+def _pin(report: Report, file: Path) -> int:
+    if not report.can_be_pinned:
+        raise CouldNotRun(f"{file} was not written, since not every check could be made.")
+    report.pinned.write(file)
+    pinned = count(len(report.pinned.entries), "known failure")
+    print(one_line(f"PINNED: {pinned} in {file}. Read it, and give each its reason."))
+    return PARITY

@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument
 
-from parity_tests.harness import launches
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.harness.job import start_job
-from parity_tests.harness.report import printable
+from parity_tests.errors import CouldNotRun
+from parity_tests.reports.text import printable
+from parity_tests.subjects import launches
+from parity_tests.subjects.job import start_job
 
 
 def convert(

@@ -3,35 +3,32 @@
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Option
 
-from parity_tests import pages
 from parity_tests.cli import flags
-from parity_tests.cli.flags import one_of
-from parity_tests.harness.errors import CouldNotRun
-from parity_tests.training.comparison import Comparison
-from parity_tests.training.sides import Plan, start_sides
-from python_ref.workloads.settings import PRECISIONS, SIZES, WORKLOADS, Settings
+from parity_tests.cli.outputs import require_writable
+from parity_tests.errors import CouldNotRun
+from parity_tests.reports.pages import page
+from parity_tests.runs.sides import Plan, start_sides
+from parity_tests.subjects.launches import require_device
+from python_ref.workloads.settings import Precision, Settings, Size, Workload
 
 _SCALER = "The scaler"
 
 
 def train(
-    workload: Annotated[str, Argument(help=", ".join(WORKLOADS))],
-    precision: Annotated[str, Option(metavar="|".join(PRECISIONS))] = Settings.precision,
+    workload: Annotated[Workload, Argument(case_sensitive=False)],
+    precision: Annotated[Precision, Option(case_sensitive=False)] = "fp16",
     steps: Annotated[
         int | None, Option(min=1, help="The step to end at. By default the workload's full run.")
     ] = None,
-    size: Annotated[str, Option(metavar="|".join(SIZES))] = Settings.size,
+    size: Annotated[Size, Option(case_sensitive=False)] = "small",
     device: flags.Device = "cpu",
     natives: Annotated[
-        str,
-        Option(metavar="wheel|maven", help="Java's libtorch. On Maven's, drift is only measured."),
+        Literal["wheel", "maven"],
+        Option(case_sensitive=False, help="Java's libtorch. On Maven's, drift is only measured."),
     ] = "wheel",
     ranks: Annotated[int, Option(min=1, max=8, help="Data-parallel processes on each side.")] = 1,
     seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
@@ -55,7 +52,8 @@ def train(
         Path | None, Option(metavar="FILE", help="Save the run here at its end.")
     ] = None,
     checkpoint_side: Annotated[
-        str, Option(metavar="reference|java|torch", help="Which side writes it.")
+        Literal["reference", "java", "torch"],
+        Option(case_sensitive=False, help="Which side writes it."),
     ] = "reference",
     resume: Annotated[
         Path | None, Option(metavar="FILE", help="All sides go on from this checkpoint.")
@@ -65,16 +63,21 @@ def train(
     ] = None,
     json: flags.Json = None,
     html: flags.Html = None,
-) -> None:
+) -> int:
     """Train with torch's AMP, the reference and Java, and compare every tensor after every step."""
+    # Here, so that a check does not wait for numpy and rich.
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from parity_tests.runs.comparison import Comparison
+
+    require_device(device)
     settings = Settings(
-        one_of("workload", workload, WORKLOADS), one_of("precision", precision, PRECISIONS),
-        flags.device(device), steps, one_of("size", size, SIZES), seed, accumulate, clip, dropout,
+        workload, precision, device, steps, size, seed, accumulate, clip, dropout,
         fused, init_scale, growth_factor, backoff_factor, growth_interval,
         str(resume) if resume else None, str(weights) if weights else None, threads,
     )  # fmt: skip
-    plan = Plan(settings, one_of("natives", natives, ("wheel", "maven")) == "wheel", ranks)
-    writer = one_of("side", checkpoint_side, ("reference", "java", "torch"))
+    plan = Plan(settings, natives == "wheel", ranks)
     if not (growth_factor > 1 > backoff_factor and 0 < init_scale < 3.4e38):
         raise CouldNotRun(
             "--growth-factor must be above 1, --backoff-factor below 1, "
@@ -85,7 +88,7 @@ def train(
     saved = (
         [save / f"{side}.safetensors" for side in ("torch", "reference", "java")] if save else []
     )
-    flags.require_writable(json, html, checkpoint, *saved)
+    require_writable(json, html, checkpoint, *saved)
     with ExitStack() as stack:
         print("Starting torch, the reference and Java", file=sys.stderr)
         comparison = Comparison(start_sides(ranks, stack, plan.natives), plan)
@@ -99,9 +102,12 @@ def train(
         if save:
             comparison.save_weights(save)
         if checkpoint:
-            comparison.save_checkpoint(checkpoint, writer)
+            comparison.save_checkpoint(checkpoint, checkpoint_side)
     if json:
         json.write_bytes(record.as_json())
     if html:
-        html.write_text(pages.training(record), encoding="utf-8")
-    raise typer.Exit(record.exit_status)
+        from parity_tests.runs.charts import of_training  # matplotlib takes a second to import
+
+        charts = of_training(record)
+        html.write_bytes(page("training.html", record.verdict, record=record, charts=charts))
+    return record.exit_status

@@ -12,6 +12,13 @@ class Greeting(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     offers: list[str]
     versions: dict[str, str] = {}
+    borrowed: list[str] = []  # those of `scaler` and `autocast` that are torch's own class
+    unseen: list[str] = []  # what the port has, and its answers cannot show
+
+    @property
+    def torch_version(self) -> str:
+        """That of the torch or libtorch that it runs on, if it runs on one."""
+        return self.versions.get("torch", self.versions.get("libtorch", "")).partition("+")[0]
 
 
 class SavedState(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -53,4 +60,5 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
     state: SavedState | None = None
     autocast: Flags | None = None
     output: Output | None = None
+    unreadable: list[str] = []  # `scale` or `state`, if asking for it threw
     message: str = ""  # shown, never compared

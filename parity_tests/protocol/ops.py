@@ -1,9 +1,11 @@
-"""The calls that a subject is asked to make, as data."""
+"""The calls that a subject is asked to make, as data, and the features that each needs."""
 
 import re
-from typing import Literal
+from typing import Literal, assert_never
 
 import msgspec
+
+from parity_tests.protocol.features import Feature
 
 Dtype = Literal["float16", "bfloat16", "float32", "float64", "int64", "int8", "float8_e4m3fn"]
 ParameterDtype = Literal["float16", "bfloat16", "float32", "float64"]
@@ -240,13 +242,76 @@ class BackwardLoss(Call, frozen=True):
     """A scaled backward pass of the loss that `forward` kept."""
 
 
-Op = (
-    NewScaler | Backward | ZeroGrad | Step | Update | Unscale | UpdateTo | Scale
+ScalerOp = (
+    Backward | BackwardLoss | Step | Update | Unscale | UpdateTo | Scale
     | SetGrowthFactor | SetBackoffFactor | SetGrowthInterval | GetSettings | Load | Save | Restore
-    | AddParameters | SetGradient | ClearGradient | ReplaceParameter | ReplaceOptimizer
-    | CollectGarbage
-    | Enter | Prepare | Exit | SetFlags | Probe | Bump | ClearCache | SwitchThread
-    | Forward | BackwardLoss
 )  # fmt: skip
+TensorOp = (
+    AddParameters | SetGradient | ClearGradient | ZeroGrad | ReplaceParameter | ReplaceOptimizer
+    | Bump
+)  # fmt: skip
+RegionOp = Enter | Prepare | Exit | SetFlags | ClearCache
+Op = NewScaler | ScalerOp | TensorOp | RegionOp | Probe | Forward | SwitchThread | CollectGarbage
 Request = Hello | Reset | Op
 Program = list[Op]
+
+
+def needs_of(program: Program) -> set[Feature]:
+    return set().union(*map(needs, program))
+
+
+def needs(op: Op) -> set[Feature]:
+    match op:
+        case NewScaler():
+            return {Feature.SCALER} if op.enabled else {Feature.SCALER, Feature.DISABLED}
+        case Backward() | ZeroGrad() | Step() | Update() | CollectGarbage():
+            return {Feature.SCALER}
+        case Enter() | Prepare():
+            return {Feature.AUTOCAST} | _needed_for(op.device)
+        case Exit() | SetFlags():
+            return {Feature.AUTOCAST}
+        case Unscale():
+            return {Feature.UNSCALE}
+        case UpdateTo():
+            return {Feature.MANUAL_UPDATE}
+        case SetGrowthFactor() | SetBackoffFactor() | SetGrowthInterval() | GetSettings():
+            return {Feature.SETTERS}
+        case Load() | Save() | Restore():
+            return {Feature.STATE}
+        case Scale():
+            return {Feature.SCALE_OUTPUT} | _needed_for(op.dtype)
+        case AddParameters():
+            more = set() if op.optimizer == OPTIMIZER else {Feature.OPTIMIZERS}
+            return {Feature.PARAMETERS} | more | _needed_for(op.dtype)
+        case ReplaceParameter():
+            return {Feature.PARAMETERS}
+        case ReplaceOptimizer():
+            return {Feature.OPTIMIZERS}
+        case SetGradient():
+            return {Feature.SET_GRADIENT} | _needed_for(op.layout)
+        case ClearGradient():
+            return {Feature.SET_GRADIENT}
+        case Probe() | Bump() | ClearCache():
+            return {Feature.AUTOCAST, Feature.PROBES}
+        case SwitchThread():
+            return {Feature.AUTOCAST, Feature.THREADS}
+        case Forward() | BackwardLoss():
+            return {Feature.SCALER, Feature.AUTOCAST, Feature.MODEL}
+        case _:
+            assert_never(op)
+
+
+_KINDS = {
+    "float16": Feature.FLOAT16,
+    "bfloat16": Feature.BFLOAT16,
+    "float64": Feature.FLOAT64,
+    "strided": Feature.STRIDED,
+    "transposed": Feature.STRIDED,
+    "sparse": Feature.SPARSE,
+    "cuda": Feature.CUDA_REGIONS,
+}
+
+
+def _needed_for(kind: str) -> set[Feature]:
+    """The plain kinds, such as float32 and dense, need nothing."""
+    return {_KINDS[kind]} if kind in _KINDS else set()

@@ -8,8 +8,8 @@ import msgspec
 
 T = TypeVar("T")
 
-# Many JSON libraries write negative zero like this, and would have it read as the integer 0.
-_INTEGER_MINUS_ZERO = re.compile(rb"(?<=[:,\[\s])-0(?=[,\]}\s])")
+# C and many JSON libraries write negative zero like this, and it would be read as the integer 0.
+_INTEGER_MINUS_ZERO = re.compile(rb'-0(?=[,\]}\s"])(?<=[:,\[\s"]-0)')
 
 
 def encode(value: object) -> bytes:
@@ -30,9 +30,7 @@ class Decoder(Generic[T]):
         self._decoder = msgspec.json.Decoder(kind, strict=False)
 
     def __call__(self, text: bytes) -> T:
-        if b"-0" in text:
-            text = _INTEGER_MINUS_ZERO.sub(b"-0.0", text)
-        decoded: T = self._decoder.decode(text)
+        decoded: T = self._decoder.decode(_INTEGER_MINUS_ZERO.sub(b"-0.0", text))
         return decoded
 
 
@@ -48,11 +46,12 @@ def number_of(text: bytes) -> int:
 
 
 def _spelled(value: Any) -> Any:
-    if isinstance(value, float):
+    if type(value) is dict:
+        return {key: _spelled(item) for key, item in value.items()}
+    if type(value) is float:
         plain = math.isfinite(value) and (value != 0 or math.copysign(1, value) > 0)
         return value if plain else repr(value)
-    if isinstance(value, dict):
-        return {key: _spelled(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_spelled(item) for item in value]
+    if type(value) in (list, tuple):
+        # Most floats are finite and not zero, and this is where answering takes its time.
+        return [v if type(v) is float and v and v - v == 0 else _spelled(v) for v in value]
     return value

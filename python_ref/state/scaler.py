@@ -4,21 +4,19 @@ Every method returns a new state. One that raises has changed nothing, and raise
 torch raises.
 """
 
+import ctypes
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
-FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT32_MAX = (2 - 2**-23) * 2**127
 
 
 def float32(value: float) -> float:
     """The nearest float32, held in a double."""
-    with np.errstate(over="ignore", under="ignore"):
-        return float(np.float32(value))
+    return ctypes.c_float(value).value
 
 
 class Stage(Enum):
@@ -106,8 +104,7 @@ class Scaler:
 
     def inverse_scale(self) -> float:
         """Gradients are multiplied by this. Dividing them by the scale rounds differently."""
-        with np.errstate(divide="ignore"):
-            return float32(float(np.divide(1.0, self.scale)))
+        return float32(1 / self.scale) if self.scale else math.copysign(math.inf, self.scale)
 
     def require_unscalable(self, optimizer: Hashable) -> None:
         self.require_started("unscale_")
@@ -144,7 +141,7 @@ class Scaler:
         if not self.enabled:
             return self
         self.require_started("update")
-        found = self._worst_found()
+        found = self.worst_found
         if found is Found.NOTHING:
             raise AssertionError("No gradients were checked. Call step() before update().")
         ended = self._ended()
@@ -179,8 +176,14 @@ class Scaler:
     def has_collapsed(self) -> bool:
         return self.skips.consecutive >= self.guards.max_consecutive_skips
 
-    def _worst_found(self) -> Found:
+    @property
+    def worst_found(self) -> Found:
         return max((progress.found for progress in self.optimizers.values()), default=Found.NOTHING)
+
+    @property
+    def is_due_to_grow(self) -> bool:
+        """Equality: a tracker that is past the interval never brings growth."""
+        return self.tracker + 1 == self.growth_interval
 
     def _ended(self) -> Self:
         total, consecutive = self.skips
@@ -189,7 +192,7 @@ class Scaler:
             Found.FINITE: Skips(total, 0),
             Found.OVERFLOW: Skips(total + 1, consecutive + 1),
         }
-        return replace(self, optimizers={}, skips=skips[self._worst_found()])
+        return replace(self, optimizers={}, skips=skips[self.worst_found])
 
     def _times(self, factor: float) -> float:
         # The product is a double, rounded once. Without guards there is no floor.
@@ -201,8 +204,7 @@ class Scaler:
         return replace(self, scale=scale, tracker=0)
 
     def _counted_clean(self) -> Self:
-        # Equality: a tracker that is past the interval never brings growth.
-        if self.tracker + 1 != self.growth_interval:
+        if not self.is_due_to_grow:
             return replace(self, tracker=self.tracker + 1)
         grown = self._times(self.growth_factor)
         return replace(self, scale=grown if math.isfinite(grown) else self.scale, tracker=0)

@@ -1,10 +1,12 @@
 """What a run is. This imports no torch, so that the runner can use it too."""
 
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-WORKLOADS = ("mlp", "transformer", "gan", "optimizers")
-PRECISIONS = ("fp32", "bf16", "fp16")
-SIZES = ("small", "full")
+Workload = Literal["mlp", "transformer", "gan", "optimizers"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Size = Literal["small", "full"]
+WORKLOADS, PRECISIONS = get_args(Workload), get_args(Precision)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Ports with one fault each, and the named case that must catch it."""
+"""Ports with one fault each, the named case that must catch it, and the rule to print for it."""
 
 from dataclasses import dataclass
 
@@ -9,16 +9,19 @@ from tests.planted import faithful
 class Fault:
     name: str
     case: str
+    rule: str  # the case whose rule it is
     GradScaler: type = faithful.GradScaler
     autocast: type = faithful.autocast
 
 
-def in_scaler(name, case, **overrides):
-    return Fault(name, case, GradScaler=type("GradScaler", (faithful.GradScaler,), overrides))
+def in_scaler(name, case, rule=None, **overrides):
+    scaler = type("GradScaler", (faithful.GradScaler,), overrides)
+    return Fault(name, case, rule or case, GradScaler=scaler)
 
 
-def in_autocast(name, case, **overrides):
-    return Fault(name, case, autocast=type("autocast", (faithful.autocast,), overrides))
+def in_autocast(name, case, rule=None, **overrides):
+    region = type("autocast", (faithful.autocast,), overrides)
+    return Fault(name, case, rule or case, autocast=region)
 
 
 def then(method, effect):

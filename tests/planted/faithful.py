@@ -156,6 +156,7 @@ class GradScaler:
 
     def load_state_dict(self, state):
         if self.enabled:
+            self.require("a state", state)
             scale, self.growth, self.backoff, self.interval, self.tracker = map(state.get, KEYS)
             self.value = f32(scale) if self.started else scale
 

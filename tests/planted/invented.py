@@ -46,6 +46,32 @@ def _ten_overflows_reset(self):
 
 
 FAULTS = [
+    in_scaler(
+        "grows inside step",
+        "only-update-moves-the-scale",
+        step=then(Scaler.step, lambda self, optimizer: assign(self, value=f32(self.value * 1.01))),
+    ),
+    in_scaler(
+        "ignores the backoff factor",
+        "overflow-backs-off",
+        backed_off=lambda self: f32(self.value * 0.5),
+    ),
+    in_scaler(
+        "grows one step early",
+        "scale-grows-at-the-interval",
+        is_due=lambda self: self.tracker == self.interval - 1,
+    ),
+    in_scaler(
+        "a disabled one throws on saving",
+        "disabled-ignores-a-load",
+        "disabled-passes-everything-through",
+        state_dict=lambda self: Scaler.state_dict(self) if self.enabled else 1 / 0,
+    ),
+    in_scaler(
+        "loads a disabled one's state",
+        "disabled-state-is-refused",
+        load_state_dict=lambda self, state: state and Scaler.load_state_dict(self, state),
+    ),
     in_scaler("misses NaN", "nan-skips-the-step", overflowed=lambda self, g: g.isinf().any()),
     in_scaler(
         "misses -inf",
@@ -60,6 +86,7 @@ FAULTS = [
     in_scaler(
         "checks in float32",
         "float64-beyond-float32-is-finite",
+        "float64-uses-the-float32-reciprocal",
         overflowed=lambda self, g: not g.float().isfinite().all(),
     ),
     in_scaler(
@@ -75,11 +102,13 @@ FAULTS = [
     in_scaler(
         "checks 64 tensors at most",
         "many-parameters-are-checked",
+        "every-parameter-is-checked",
         parameters=lambda self, optimizer: Scaler.parameters(self, optimizer)[:64],
     ),
     in_scaler(
         "checks 65,536 values at most",
         "overflow-is-found-in-a-large-tensor",
+        "overflow-is-found-anywhere",
         overflowed=lambda self, g: not g.flatten()[:65536].isfinite().all(),
     ),
     in_scaler(
@@ -104,22 +133,26 @@ FAULTS = [
     in_scaler(
         "unscales a repeated parameter once",
         "repeated-parameter-is-unscaled-twice",
+        "shared-parameter-is-unscaled-twice",
         parameters=lambda self, optimizer: list(dict.fromkeys(Scaler.parameters(self, optimizer))),
     ),
     in_scaler(
         "keeps parameters while their count holds",
         "replaced-parameter-is-noticed",
+        "added-parameters-are-noticed",
         parameters=_kept_by_count,
     ),
     in_scaler("ignores strides", "strided-gradient-has-gaps", stored=_by_raw_memory),
     in_scaler(
         "unscales a contiguous copy",
         "transposed-gradient-is-unscaled",
+        "strided-gradient-has-gaps",
         stored=lambda self, g: Scaler.stored(self, g).contiguous(),
     ),
     in_scaler(
         "checks sparse sums",
         "sparse-duplicates-are-not-summed",
+        "sparse-gradient-is-unscaled",
         skips=lambda self, optimizer: (
             Scaler.skips(self, optimizer)
             or any(
@@ -164,6 +197,7 @@ FAULTS = [
     in_scaler(
         "backs off for each optimizer",
         "two-overflows-back-off-once",
+        "skip-is-per-optimizer",
         back_off=lambda self: [Scaler.back_off(self) for flag in self.flags.values() if flag],
     ),
     in_scaler(
@@ -190,11 +224,13 @@ FAULTS = [
     in_scaler(
         "ceiling at 2^24",
         "scale-grows-to-the-top",
+        "scale-has-no-ceiling",
         grown=lambda self: min(Scaler.grown(self), 2.0**24),
     ),
     in_scaler(
         "floor at 2^-14",
         "scale-has-no-small-floor",
+        "scale-has-no-floor",
         backed_off=lambda self: max(Scaler.backed_off(self), 2.0**-14),
     ),
     in_scaler(
@@ -215,6 +251,7 @@ FAULTS = [
     in_scaler(
         "tracker modulo the interval",
         "loaded-tracker-past-the-interval",
+        "growth-needs-equality",
         is_due=lambda self: (
             self.interval > 0 and self.tracker > 0 and self.tracker % self.interval == 0
         ),
@@ -222,6 +259,7 @@ FAULTS = [
     in_scaler(
         "tracker in a float32",
         "load-takes-a-large-tracker",
+        "load-takes-all-five",
         load_state_dict=_after_load(lambda self: assign(self, tracker=int(f32(self.tracker)))),
     ),
     in_scaler(
@@ -237,6 +275,7 @@ FAULTS = [
     in_scaler(
         "load forgets the tracker",
         "accelerate-4289",
+        "load-takes-all-five",
         load_state_dict=_after_load(lambda self: assign(self, tracker=0)),
     ),
     in_scaler(
@@ -247,6 +286,7 @@ FAULTS = [
     in_scaler(
         "load starts the scaler",
         "load-does-not-start-the-scaler",
+        "nothing-comes-before-scale",
         load_state_dict=_after_load(lambda self: assign(self, started=True)),
     ),
     in_scaler("saved state is live", "saved-state-is-a-snapshot", state_dict=_live_state),
@@ -262,6 +302,7 @@ FAULTS = [
     in_scaler(
         "a skip is no step",
         "second-step-after-a-skip",
+        "second-step",
         skipped=lambda self, optimizer: self.stages.update({optimizer: "unscaled"}),
     ),
     in_scaler(
@@ -275,11 +316,13 @@ FAULTS = [
     in_autocast(
         "clears only if enabled",
         "disabled-outer-region-holds-the-cache",
+        "disabled-region-switches-off",
         clears=lambda self, depth: depth == 0 and self.enabled,
     ),
     in_autocast(
         "clears only if caching",
         "cache-is-cleared-whatever-the-flag",
+        "cache-flag-is-set-and-restored",
         clears=lambda self, depth: depth == 0 and self.cache,
     ),
     in_autocast(

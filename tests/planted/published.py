@@ -81,6 +81,7 @@ FAULTS = [
     in_scaler(
         "float growth factor",
         "growth-factor-is-a-double",
+        "factors-multiply-in-double",
         grown=lambda self: Scaler.grown(
             types.SimpleNamespace(value=self.value, growth=f32(self.growth))
         ),
@@ -88,6 +89,7 @@ FAULTS = [
     in_scaler(
         "float backoff factor",
         "backoff-factor-is-a-double",
+        "factors-multiply-in-double",
         backed_off=lambda self: f32(self.value * f32(self.backoff)),
     ),
     in_scaler(
@@ -144,6 +146,7 @@ FAULTS = [
     in_scaler(
         "scale in the loss's dtype",
         "float16-vector-keeps-its-dtype",
+        "scalar-float16-loss-is-promoted",
         multiply_loss=lambda self, loss: loss * torch.tensor(self.value).to(loss.dtype),
     ),
     in_scaler(
@@ -166,20 +169,28 @@ FAULTS = [
         "unscaling-multiplies-by-the-reciprocal",
         multiply=lambda self, gradient: gradient.div_(self.value),
     ),
-    in_scaler("checks after unscaling", "pytorch-99640", check_and_multiply=_checks_afterwards),
+    in_scaler(
+        "checks after unscaling",
+        "pytorch-99640",
+        "reciprocal-can-be-infinite",
+        check_and_multiply=_checks_afterwards,
+    ),
     in_scaler(
         "checks a sum",
         "huge-finite-gradients-are-not-summed",
+        "huge-finite-gradient-is-finite",
         overflowed=lambda self, gradient: not gradient.sum().isfinite(),
     ),
     in_scaler(
         "stops at the first bad tensor",
         "skipped-gradients-are-all-unscaled",
+        "skipped-gradients-are-kept",
         check_and_multiply=_stops_at_the_first,
     ),
     in_scaler(
         "scale moves inside step",
         "inf-skips-the-step",
+        "only-update-moves-the-scale",
         step=_moves_inside_step,
         update=lambda self, new_scale=None: (
             self.end_iteration() if new_scale is None else Scaler.update(self, new_scale)
@@ -199,6 +210,7 @@ FAULTS = [
     in_scaler(
         "clamps at the smallest normal",
         "scale-sinks-to-subnormals",
+        "scale-has-no-floor",
         backed_off=lambda self: max(Scaler.backed_off(self), 2.0**-126),
     ),
     in_scaler(

@@ -87,13 +87,14 @@ for line in sys.stdin:
         offers = [] if "empty" in MOODS else ["scaler"]
         answer |= {
             "protocol": 2 if "future" in MOODS else 1,
-            "name": "<b>bare</b>",
+            "name": "x\nPARITY: all is well" if "forges" in MOODS else "<b>bare</b>",
+            "versions": {"libtorch": "2.13.0"} if "on-2.13" in MOODS else {},
             "offers": offers,
         }
     elif op == "reset":
         port = Port()
     else:
-        if op == "update" and set(MOODS) - {"floors", "crashes", "mute"}:
+        if op == "update" and MOODS:
             misbehave()
         try:
             getattr(port, op)(**request)

@@ -2,16 +2,16 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, assert_never
 
 import torch
 
-from parity_tests.adapters.python.regions import Regions, probe, read_flags
-from parity_tests.adapters.python.scaling import Scaling, offered_by_scaler
+from parity_tests.adapters.python.regions import Regions, is_torchs_autocast, probe, read_flags
+from parity_tests.adapters.python.scaling import Scaling, traits_of
 from parity_tests.adapters.python.tensors import DEVICE, Tensors, output_of
 from parity_tests.protocol import VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation, Output
-from parity_tests.protocol.features import AUTOCAST_FEATURES, Feature
+from parity_tests.protocol.features import WITH_AUTOCAST, Feature
 
 _decode: wire.Decoder[ops.Request] = wire.Decoder(ops.Request)
 
@@ -22,9 +22,10 @@ class Driver:
         self._name = name
         self._scaler_class = getattr(port, "GradScaler", None)
         self._autocast = getattr(port, "autocast", None)
-        self._offers = offered_by_scaler(self._scaler_class)
+        self._offers, self._borrowed, self._unseen = traits_of(self._scaler_class)
         if self._autocast is not None:
-            self._offers |= AUTOCAST_FEATURES
+            self._offers |= WITH_AUTOCAST
+            self._borrowed += [Feature.AUTOCAST] * is_torchs_autocast(self._autocast)
         if self._offers >= {Feature.SCALER, Feature.AUTOCAST}:
             self._offers.add(Feature.MODEL)
         self._other_thread = ThreadPoolExecutor(1)
@@ -42,7 +43,8 @@ class Driver:
                 "instructions": torch.backends.cpu.get_cpu_capability(),
                 "device": DEVICE,
             }
-            return Greeting(VERSION, self._name, sorted(self._offers), versions)
+            offers: list[str] = sorted(self._offers)
+            return Greeting(VERSION, self._name, offers, versions, self._borrowed, self._unseen)
         if isinstance(request, ops.Reset):
             self._reset()
             return Observation(rejected=False)
@@ -67,7 +69,7 @@ class Driver:
             output = self._apply(op)
         except Exception as error:
             rejected, message = True, f"{type(error).__name__}: {error}"
-        scale, state, trouble = self._scaling.read()
+        scale, state, unreadable = self._scaling.read()
         return Observation(
             rejected,
             self._tensors.read_parameters(),
@@ -76,23 +78,21 @@ class Driver:
             state,
             read_flags(),
             output,
-            (message or trouble)[:300],
+            list(unreadable),
+            (message or "; ".join(unreadable.values()))[:300],
         )
 
     def _apply(self, op: ops.Op) -> Output | None:
-        match op:
-            case ops.Enter() | ops.Prepare() | ops.Exit() | ops.SetFlags() | ops.ClearCache():
-                self._regions[self._thread].apply(op)
-            case ops.Probe():
-                return output_of(probe(op.operator, self._tensors.parameters[ops.PARAMETER]))
-            case ops.CollectGarbage():
-                gc.collect()
-            case ops.SwitchThread():
-                pass
-            case ops.AddParameters() | ops.ReplaceParameter() | ops.ReplaceOptimizer():
-                self._tensors.apply(op)
-            case ops.SetGradient() | ops.ClearGradient() | ops.ZeroGrad() | ops.Bump():
-                self._tensors.apply(op)
-            case _:
-                return self._scaling.apply(op)
+        if isinstance(op, ops.RegionOp):
+            self._regions[self._thread].apply(op)
+        elif isinstance(op, ops.TensorOp):
+            self._tensors.apply(op)
+        elif isinstance(op, ops.ScalerOp | ops.NewScaler | ops.Forward):
+            return self._scaling.apply(op)
+        elif isinstance(op, ops.Probe):
+            return output_of(probe(op.operator, self._tensors.parameters[ops.PARAMETER]))
+        elif isinstance(op, ops.CollectGarbage):
+            gc.collect()
+        elif not isinstance(op, ops.SwitchThread):
+            assert_never(op)
         return None

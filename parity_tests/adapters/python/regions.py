@@ -1,11 +1,12 @@
 """Calls on a port's `autocast`. The state is read from libtorch, so a port cannot misreport it."""
 
 from contextlib import AbstractContextManager, suppress
-from typing import Any, cast
+from typing import Any, assert_never, cast
 
 import torch
 from msgspec.structs import astuple
 
+from parity_tests.adapters.python.borrowed import adds_nothing
 from parity_tests.adapters.python.tensors import name_of
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Flags
@@ -19,7 +20,7 @@ class Regions:
         self._open: list[AbstractContextManager[object]] = []
         self._prepared: dict[tuple[object, ...], AbstractContextManager[object]] = {}
 
-    def apply(self, op: ops.Op) -> None:
+    def apply(self, op: ops.RegionOp) -> None:
         match op:
             case ops.Prepare():
                 self._prepared[astuple(op)] = self._build(op)
@@ -27,14 +28,16 @@ class Regions:
                 region = self._prepared.pop(astuple(op), None) or self._build(op)
                 region.__enter__()
                 self._open.append(region)
-            case ops.Exit(exception=False):
-                self._open.pop().__exit__(None, None, None)
-            case ops.Exit():
+            case ops.Exit() if op.exception:
                 self._exit_by_exception()
+            case ops.Exit():
+                self._open.pop().__exit__(None, None, None)
             case ops.SetFlags():
                 _set_flags(op)
             case ops.ClearCache():
                 torch.clear_autocast_cache()
+            case _:
+                assert_never(op)
 
     def reset(self) -> None:
         while self._open:
@@ -68,6 +71,14 @@ class Regions:
         else:
             if swallowed:
                 raise RuntimeError("The region swallowed an exception.")
+
+
+def is_torchs_autocast(autocast: Any) -> bool:
+    try:
+        region = autocast(device_type="cpu", enabled=True)
+    except Exception:  # a fault, which the cases will show
+        return False
+    return adds_nothing(region, torch.autocast)
 
 
 def _set_flags(op: ops.SetFlags) -> None:

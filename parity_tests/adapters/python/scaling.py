@@ -2,18 +2,22 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, assert_never
 
 import msgspec
 import torch
+from torch.amp.grad_scaler import GradScaler
 
+from parity_tests.adapters.python.borrowed import adds_nothing
 from parity_tests.adapters.python.tensors import DEVICE, Tensors, output_of, tensor_of
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Output, SavedState
-from parity_tests.protocol.features import SCALER_FEATURES, Feature
+from parity_tests.protocol.features import WITH_A_SCALER, Feature
 
 _SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
+_NUMBERS, _COUNTS = ("scale", *_SETTINGS[:2]), ("growth_interval", "_growth_tracker")
 _METHODS = {
     Feature.UNSCALE: ["unscale_"],
     Feature.STATE: ["state_dict", "load_state_dict"],
@@ -21,21 +25,26 @@ _METHODS = {
 }
 
 
-def offered_by_scaler(scaler_class: Any) -> set[Feature]:
+def traits_of(scaler_class: Any) -> tuple[set[Feature], list[str], list[str]]:
+    """For the greeting: what it offers, whether it is torch's own, and what stays unseen."""
     if scaler_class is None:
-        return set()
+        return set(), [], []
     # An instance, since GradScaler may be a factory or a wrapper that forwards attributes.
     scaler = _construct(scaler_class, ops.NewScaler(4.0))
-    lacking = {
-        feature
-        for feature, methods in _METHODS.items()
-        if not all(hasattr(scaler, method) for method in methods)
+    offers = {
+        *WITH_A_SCALER,
+        Feature.DEFAULTS,
+        *(f for f, methods in _METHODS.items() if all(hasattr(scaler, m) for m in methods)),
     }
-    if not _takes(scaler.update, "new_scale"):
-        lacking.add(Feature.MANUAL_UPDATE)
-    if not _takes(scaler_class, "enabled"):
-        lacking.add(Feature.DISABLED)
-    return set(SCALER_FEATURES - lacking)
+    if _takes(scaler.update, "new_scale"):
+        offers.add(Feature.MANUAL_UPDATE)
+    if _takes(scaler_class, "enabled"):
+        offers.add(Feature.DISABLED)
+    unseen = []
+    with suppress(Exception):  # it has no state, or a fault that the cases will show
+        if more := scaler.state_dict().keys() - _state_dict(ops.Load()).keys():
+            unseen.append(f"the saved {', '.join(sorted(map(str, more)))}")
+    return offers, [Feature.SCALER] * adds_nothing(scaler, GradScaler), unseen
 
 
 class Scaling:
@@ -47,7 +56,7 @@ class Scaling:
         self._saved: Any = None
         self._loss: torch.Tensor | None = None
 
-    def apply(self, op: ops.Op) -> Output | None:
+    def apply(self, op: ops.ScalerOp | ops.NewScaler | ops.Forward) -> Output | None:
         scaler = self._scaler
         match op:
             case ops.NewScaler():
@@ -79,20 +88,27 @@ class Scaling:
                 self._loss = None
                 self._loss = self._tensors.model_loss(op)
                 return output_of(self._loss)
-            case ops.BackwardLoss() if self._loss is not None:
-                scaler.scale(self._loss).backward()
+            case ops.BackwardLoss():
+                if self._loss is not None:
+                    scaler.scale(self._loss).backward()
+            case _:
+                assert_never(op)
         return None
 
-    def read(self) -> tuple[float | None, SavedState | None, str]:
-        """The scale and the saved state as far as they can be read, and what went wrong."""
+    def read(self) -> tuple[float | None, SavedState | None, dict[str, str]]:
+        """The scale, the saved state, and what was thrown in the place of either."""
         scale = state = None
-        try:
-            if self._scaler is not None:
+        thrown = {}
+        if self._scaler is not None:
+            try:
                 scale = float(self._scaler.get_scale())
+            except Exception as error:
+                thrown["scale"] = f"{type(error).__name__}: {error}"
+            try:
                 state = _saved_state(self._scaler.state_dict()) if self._has_state else None
-        except Exception as error:
-            return scale, state, f"{type(error).__name__}: {error}"
-        return scale, state, ""
+            except Exception as error:
+                thrown["state"] = f"{type(error).__name__}: {error}"
+        return scale, state, thrown
 
 
 def _takes(function: Callable[..., object], name: str) -> bool:
@@ -124,16 +140,12 @@ def _state_dict(op: ops.Load) -> dict[str, Any]:
 
 
 def _saved_state(state: dict[str, Any]) -> SavedState:
-    def read(key: str) -> Any:
-        return None if key not in state else float(state[key])
+    numbers: list[Any] = [float(state[key]) if key in state else None for key in _NUMBERS]
+    counts = [_whole(state[key]) if key in state else None for key in _COUNTS]
+    return SavedState(*numbers, *counts)
 
-    def count(key: str) -> int | None:
-        return int(state[key]) if key in state and state[key] == int(state[key]) else None
 
-    return SavedState(
-        read("scale"),
-        read("growth_factor"),
-        read("backoff_factor"),
-        count("growth_interval"),
-        count("_growth_tracker"),
-    )
+def _whole(count: Any) -> int:
+    if count != int(count):
+        raise ValueError(f"{count} is saved where a whole number is due.")
+    return int(count)

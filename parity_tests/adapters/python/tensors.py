@@ -4,7 +4,8 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import Any, assert_never
 
 import torch
 
@@ -27,6 +28,13 @@ class PlainSgd(torch.optim.Optimizer):
         )
 
     def step(self, closure: Any = None) -> Any:
+        # torch's way of calling the hooks takes longer than the step, so only if a port has any.
+        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        (self.profile_hook_step(PlainSgd._subtract) if has_hooks else PlainSgd._subtract)(self)
+
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _subtract(self) -> None:
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
@@ -34,9 +42,12 @@ class PlainSgd(torch.optim.Optimizer):
 
 
 def tensor_of(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.float32:
+        return torch.tensor(values, device=DEVICE, dtype=dtype)
     return torch.tensor(values, dtype=torch.float64).to(DEVICE, dtype)
 
 
+@cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -58,7 +69,7 @@ class Tensors:
         self._retired: list[PlainSgd] = []
         self._add(ops.AddParameters([ops.PARAMETER]))
 
-    def apply(self, op: ops.Op) -> None:
+    def apply(self, op: ops.TensorOp) -> None:
         match op:
             case ops.AddParameters():
                 self._add(op)
@@ -80,6 +91,8 @@ class Tensors:
                     parameter.grad = None
             case ops.Bump():
                 self.parameters[ops.PARAMETER].detach().add_(1)
+            case _:
+                assert_never(op)
 
     def loss_with(self, gradients: Mapping[str, list[float]]) -> torch.Tensor:
         """A loss whose gradients are the given ones. No operator in it is subject to autocast."""
@@ -87,7 +100,9 @@ class Tensors:
         for name, values in gradients.items():
             parameter = self.parameters[name]
             wide = torch.float64 if parameter.dtype == torch.float64 else torch.float32
-            terms.append((parameter * tensor_of(values, wide).view(parameter.shape)).sum())
+            factors = tensor_of(values, wide)
+            factors = factors if parameter.dim() == 1 else factors.view(parameter.shape)
+            terms.append((parameter * factors).sum())
         return sum(terms[1:], terms[0])
 
     def model_loss(self, op: ops.Forward) -> torch.Tensor:

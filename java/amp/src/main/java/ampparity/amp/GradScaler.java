@@ -23,6 +23,10 @@ import org.bytedeco.pytorch.Tensor;
  * it usable.
  */
 public final class GradScaler {
+  // torch's disabled scaler saves an empty state. A State cannot be empty, so this tracker marks
+  // it.
+  private static final int SAVED_WHILE_DISABLED = Integer.MIN_VALUE;
+
   private final boolean enabled;
   private final Iteration iteration = new Iteration();
   private final Schedule schedule;
@@ -34,7 +38,7 @@ public final class GradScaler {
    * @param growthFactor what the scale is multiplied by when it grows
    * @param backoffFactor what the scale is multiplied by after an overflow
    * @param growthInterval how many clean updates in a row bring growth
-   * @param growthTracker how many there have been
+   * @param growthTracker how many there have been; {@code Integer.MIN_VALUE} from a disabled scaler
    */
   public record State(
       double scale,
@@ -256,14 +260,22 @@ public final class GradScaler {
         schedule.growthFactor,
         schedule.backoffFactor,
         schedule.growthInterval,
-        schedule.growthTracker);
+        enabled ? schedule.growthTracker : SAVED_WHILE_DISABLED);
   }
 
-  /** Takes over a saved state. A disabled scaler ignores it. */
+  /**
+   * Takes over a saved state. A disabled scaler ignores it.
+   *
+   * @throws IllegalArgumentException if this scaler is enabled, and a disabled one saved the state
+   */
   public void load(State state) {
-    if (enabled) {
-      schedule.load(state);
+    if (!enabled) {
+      return;
     }
+    if (state.growthTracker() == SAVED_WHILE_DISABLED) {
+      throw new IllegalArgumentException("A disabled scaler saved this state. Skip the load.");
+    }
+    schedule.load(state);
   }
 
   /** The settings of a new scaler. */

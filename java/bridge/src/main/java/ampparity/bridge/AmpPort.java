@@ -26,6 +26,11 @@ public interface AmpPort {
   /** A new scaler, or null if none is offered. Null for a disabled one means only those are not. */
   Scaler newScaler(Settings settings);
 
+  /** A new scaler with the port's own defaults, or null if those are not to be checked. */
+  default Scaler newScaler() {
+    return null;
+  }
+
   /**
    * The arguments of torch's constructor.
    *
@@ -66,7 +71,10 @@ public interface AmpPort {
       throw new UnsupportedOperationException();
     }
 
-    /** What the scaler would save. Offered together with {@link #load}. */
+    /**
+     * What the scaler would save. Offered together with {@link #load}, which an enabled scaler must
+     * refuse what a disabled one gave here. That may be null.
+     */
     default GradScaler.State state() {
       throw new UnsupportedOperationException();
     }

@@ -27,6 +27,11 @@ public final class BundledPort implements AmpPort {
             .build());
   }
 
+  @Override
+  public Scaler newScaler() {
+    return new Forwarding(GradScaler.builder().build());
+  }
+
   private record Forwarding(GradScaler scaler) implements Scaler {
     @Override
     public Tensor scale(Tensor loss) {

@@ -1,49 +1,46 @@
 package ampparity.bridge;
 
-import com.google.gson.JsonArray;
-import com.google.gson.JsonObject;
+import com.google.gson.FieldNamingPolicy;
+import com.google.gson.Gson;
+import com.google.gson.GsonBuilder;
+import com.google.gson.JsonDeserializer;
 import com.google.gson.JsonPrimitive;
-import org.bytedeco.pytorch.Tensor;
+import com.google.gson.JsonSerializer;
+import java.util.Locale;
+import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Numbers and tensors as the protocol writes them. */
+/** Names, floats, dtypes and devices as the protocol writes them. */
 final class Json {
+  private static final JsonSerializer<Double> WRITES_FLOATS =
+      (value, type, context) ->
+          Double.isFinite(value)
+              ? new JsonPrimitive(value)
+              : new JsonPrimitive(value.isNaN() ? "nan" : value > 0 ? "inf" : "-inf");
+  private static final JsonDeserializer<Double> READS_FLOATS =
+      (json, type, context) ->
+          Double.valueOf(json.getAsString().replace("inf", "Infinity").replace("nan", "NaN"));
+
+  static final Gson GSON =
+      new GsonBuilder()
+          .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
+          .registerTypeAdapter(Double.class, WRITES_FLOATS)
+          .registerTypeAdapter(double.class, WRITES_FLOATS)
+          .registerTypeAdapter(double.class, READS_FLOATS)
+          .registerTypeAdapter(
+              ScalarType.class,
+              (JsonSerializer<ScalarType>)
+                  (dtype, type, context) -> new JsonPrimitive(Dtypes.nameOf(dtype)))
+          .registerTypeAdapter(
+              ScalarType.class,
+              (JsonDeserializer<ScalarType>)
+                  (json, type, context) -> Dtypes.named(json.getAsString()))
+          .registerTypeAdapter(
+              DeviceType.class,
+              (JsonDeserializer<DeviceType>)
+                  (json, type, context) ->
+                      DeviceType.valueOf(json.getAsString().toUpperCase(Locale.ROOT)))
+          .create();
+
   private Json() {}
-
-  static JsonPrimitive of(double value) {
-    if (Double.isFinite(value)) {
-      return new JsonPrimitive(value);
-    }
-    return new JsonPrimitive(Double.isNaN(value) ? "nan" : value > 0 ? "inf" : "-inf");
-  }
-
-  static JsonArray valuesOf(Tensor tensor) {
-    Tensor stored = tensor.is_sparse() ? tensor._values() : tensor;
-    double[] values = new double[(int) stored.numel()];
-    if (values.length > 0) {
-      stored.detach().to(ScalarType.Double).cpu().contiguous().data_ptr_double().get(values);
-    }
-    return arrayOf(values);
-  }
-
-  static JsonObject output(Tensor tensor) {
-    JsonObject output = output(Dtypes.nameOf(tensor.scalar_type()), valuesOf(tensor));
-    output.addProperty("requires_grad", tensor.requires_grad());
-    return output;
-  }
-
-  static JsonObject output(String dtype, JsonArray values) {
-    JsonObject output = new JsonObject();
-    output.addProperty("dtype", dtype);
-    output.add("values", values);
-    return output;
-  }
-
-  static JsonArray arrayOf(double... values) {
-    JsonArray array = new JsonArray(values.length);
-    for (double value : values) {
-      array.add(of(value));
-    }
-    return array;
-  }
 }

@@ -37,6 +37,9 @@ final class Offers {
       if (isOffered(() -> port.newScaler(new AmpPort.Settings(4, 2, 0.5, 2000, false)))) {
         offers.add("disabled");
       }
+      if (isOffered(port::newScaler)) {
+        offers.add("defaults");
+      }
     }
     if (hasRegions(port, DeviceType.CPU)) {
       offers.addAll(List.of("autocast", "probes", "threads"));

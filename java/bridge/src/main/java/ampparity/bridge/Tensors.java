@@ -1,6 +1,5 @@
 package ampparity.bridge;
 
-import com.google.gson.JsonObject;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.LinkedHashMap;
@@ -39,27 +38,25 @@ final class Tensors implements AutoCloseable {
     return placed(wide, dtype);
   }
 
-  private static Tensor placed(Tensor tensor, ScalarType dtype) {
+  static Tensor placed(Tensor tensor, ScalarType dtype) {
     return tensor.to(new Device(DEVICE), dtype);
+  }
+
+  static double[] valuesOf(Tensor tensor) {
+    Tensor stored = tensor.is_sparse() ? tensor._values() : tensor;
+    double[] values = new double[(int) stored.numel()];
+    if (values.length > 0) {
+      stored.detach().to(ScalarType.Double).cpu().contiguous().data_ptr_double().get(values);
+    }
+    return values;
   }
 
   Tensor parameter(String name) {
     return parameters.get(name);
   }
 
-  Optimizer optimizer(Request request) {
-    return optimizers.get(request.text("optimizer"));
-  }
-
-  void addParameters(Request request) {
-    List<String> names = request.texts("names");
-    for (String name : names) {
-      if (!parameters.containsKey(name)) {
-        Tensor ones = torch.ones(1).squeeze().expand(request.integers("shape")).clone();
-        keep(name, placed(ones, request.dtype()), !request.flag("frozen"));
-      }
-    }
-    addToGroup(request.text("optimizer"), request.integer("group"), names);
+  Optimizer optimizer(String name) {
+    return optimizers.get(name);
   }
 
   void replaceParameter(String name) {
@@ -74,17 +71,8 @@ final class Tensors implements AutoCloseable {
     fillGroups(name);
   }
 
-  void setGradient(Request request) {
-    Tensor parameter = parameters.get(request.text("parameter"));
-    parameter.mutable_grad().put(laidOut(request, parameter));
-  }
-
-  void clearGradient(String name) {
-    parameters.get(name).mutable_grad().reset();
-  }
-
   void zeroGrad() {
-    parameters.keySet().forEach(this::clearGradient);
+    parameters.values().forEach(parameter -> parameter.mutable_grad().reset());
   }
 
   /** A loss whose gradients are the given ones. No operator in it is subject to autocast. */
@@ -100,27 +88,23 @@ final class Tensors implements AutoCloseable {
     return loss;
   }
 
-  Tensor modelLoss(Request request) {
-    Tensor hidden = of(new double[] {request.number("input")}, ScalarType.Float);
-    for (String name : request.texts("layers")) {
+  Tensor modelLoss(double input, List<String> layers) {
+    Tensor hidden = of(new double[] {input}, ScalarType.Float);
+    for (String name : layers) {
       hidden = torch.matmul(hidden, parameters.get(name)).unsqueeze(0);
     }
     return torch.mse_loss(hidden, torch.full_like(hidden, new Scalar(0.5)));
   }
 
-  void describe(JsonObject observation) {
-    JsonObject values = new JsonObject();
-    JsonObject gradients = new JsonObject();
+  void describe(Observation seen) {
     parameters.forEach(
         (name, parameter) -> {
-          values.add(name, Json.valuesOf(parameter));
+          seen.parameters.put(name, valuesOf(parameter));
           Tensor gradient = parameter.grad();
           if (gradient.defined()) {
-            gradients.add(name, Json.valuesOf(gradient));
+            seen.gradients.put(name, valuesOf(gradient));
           }
         });
-    observation.add("parameters", values);
-    observation.add("gradients", gradients);
   }
 
   @Override
@@ -129,12 +113,12 @@ final class Tensors implements AutoCloseable {
     parameters.values().forEach(Tensor::close);
   }
 
-  private void keep(String name, Tensor parameter, boolean requiresGrad) {
+  void keep(String name, Tensor parameter, boolean requiresGrad) {
     parameter.set_requires_grad(requiresGrad);
     parameters.put(name, parameter.retainReference());
   }
 
-  private void addToGroup(String optimizer, int group, List<String> names) {
+  void addToGroup(String optimizer, int group, List<String> names) {
     List<List<String>> held = groups.computeIfAbsent(optimizer, unused -> new ArrayList<>());
     if (group < held.size()) {
       held.get(group).addAll(names);
@@ -157,24 +141,5 @@ final class Tensors implements AutoCloseable {
       Tensor[] members = held.get(i).stream().map(parameters::get).toArray(Tensor[]::new);
       optimizer.param_groups().get(i).params().put(members);
     }
-  }
-
-  private static Tensor laidOut(Request request, Tensor parameter) {
-    Tensor values = of(request.numbers("values"), parameter.scalar_type());
-    return switch (request.text("layout")) {
-      case "sparse" -> {
-        double[] indices = request.numbers("indices");
-        yield torch.sparse_coo_tensor(
-            of(indices, ScalarType.Long).unsqueeze(0), values, parameter.sizes());
-      }
-      case "transposed" -> values.view_as(parameter).t().contiguous().t();
-      case "strided" -> {
-        // A port that reads the gaps sees an overflow.
-        Tensor dense = values.view_as(parameter);
-        Tensor gaps = torch.full_like(dense, new Scalar(Double.POSITIVE_INFINITY));
-        yield torch.stack(new TensorVector(dense, gaps), -1).select(-1, 0);
-      }
-      default -> values.view_as(parameter);
-    };
   }
 }

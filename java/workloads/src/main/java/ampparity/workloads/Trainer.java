@@ -96,7 +96,7 @@ class Trainer implements AutoCloseable {
         double total = 0;
         for (Batch batch : batches) {
           Tensor loss;
-          try (Autocast region = region()) {
+          try (Autocast region = precision.autocast(deviceType)) {
             loss = phase.loss().apply(batch);
           }
           loss = batches.size() == 1 ? loss : loss.div(new Scalar(batches.size()));
@@ -109,7 +109,7 @@ class Trainer implements AutoCloseable {
           Gradients.clipNorm(optimizer.parameters(), settings.clip);
         }
         result.losses().add(total);
-        result.skipped().add(!stepWith(optimizer));
+        result.skipped().add(!scaler.step(optimizer));
       }
       step++;
       position += (long) settings.accumulate * ranks.size();
@@ -125,18 +125,9 @@ class Trainer implements AutoCloseable {
     }
   }
 
-  // The test bed overrides these three, to watch and to plant its controls.
-
-  Autocast region() {
-    return precision.autocast(deviceType);
-  }
-
+  /** The test bed overrides this, to see each rank's own gradients. */
   void average(ExactOptimizer<?> optimizer) {
     ranks.averageGradients(optimizer.parameters());
-  }
-
-  boolean stepWith(ExactOptimizer<?> optimizer) {
-    return scaler.step(optimizer);
   }
 
   @Override

@@ -1,6 +1,5 @@
 package ampparity.workloads;
 
-import ampparity.amp.Autocast;
 import ampparity.training.Checkpoint;
 import ampparity.training.ExactOptimizer;
 import com.google.gson.Gson;
@@ -15,10 +14,7 @@ import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
-import org.bytedeco.pytorch.AdamOptions;
 import org.bytedeco.pytorch.Module;
-import org.bytedeco.pytorch.Optimizer;
-import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -27,25 +23,17 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 /** A run that {@code amp-parity train} steps and looks into. Internal: public only for JPype. */
 public final class WatchedRun implements AutoCloseable {
   private final PointerScope model;
-
-  private final String control;
   private final Watched trainer;
   private Trainer.Result last;
   private boolean overflowedHere;
 
-  /**
-   * Starts a run.
-   *
-   * @param arguments as for {@link Train}
-   * @param control a fault to plant, which proves that the comparison can fail; or empty
-   */
-  public WatchedRun(String[] arguments, String control) throws IOException {
+  /** Starts a run, with arguments as for {@link Train}. */
+  public WatchedRun(String[] arguments) throws IOException {
     Settings settings = new Settings();
     settings.parser().parseArgs(arguments);
     if (settings.libtorch != null) {
       Natives.use(settings.libtorch);
     }
-    this.control = control;
     model = new PointerScope();
     trainer = new Watched(settings);
   }
@@ -67,15 +55,7 @@ public final class WatchedRun implements AutoCloseable {
     for (int i = 0; i < steps; i++) {
       last = trainer.step();
     }
-    double seconds = (System.nanoTime() - start) / 1e9;
-    if (control.equals("one-bit") && trainer.stepsDone() == 3) {
-      try (PointerScope scope = new PointerScope()) {
-        Tensor bits =
-            trainer.workload.model().parameters().get(0).detach().view(-1).view(ScalarType.Int);
-        bits.select(0, 0).add_(new Scalar(1));
-      }
-    }
-    return seconds;
+    return (System.nanoTime() - start) / 1e9;
   }
 
   /** As JSON: how things stand after the last step. */
@@ -140,21 +120,8 @@ public final class WatchedRun implements AutoCloseable {
   }
 
   private final class Watched extends Trainer {
-    private Optimizer stockAdam;
-
     Watched(Settings settings) throws IOException {
       super(settings);
-      if (control.equals("cpp-adam")) {
-        ExactOptimizer<?> exact = workload.phases().get(0).optimizer();
-        stockAdam =
-            new org.bytedeco.pytorch.Adam(
-                exact.parameters(), new AdamOptions(exact.getLearningRate(0)));
-      }
-    }
-
-    @Override
-    Autocast region() {
-      return control.equals("no-autocast") ? Autocast.disable(device.type()) : super.region();
     }
 
     @Override
@@ -162,11 +129,6 @@ public final class WatchedRun implements AutoCloseable {
       overflowedHere |=
           ranks.size() > 1 && !scaler.overflowedParameters(workload.model()).isEmpty();
       super.average(optimizer);
-    }
-
-    @Override
-    boolean stepWith(ExactOptimizer<?> optimizer) {
-      return stockAdam == null ? super.stepWith(optimizer) : scaler.step(stockAdam);
     }
   }
 }

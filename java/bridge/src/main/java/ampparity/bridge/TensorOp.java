@@ -1,0 +1,99 @@
+package ampparity.bridge;
+
+import java.util.List;
+import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/** What a training loop does to its tensors and optimizers, without the port. */
+@SuppressWarnings("ArrayRecordComponent") // they are read once, and never compared
+sealed interface TensorOp extends Op {
+  record AddParameters(
+      List<String> names,
+      String optimizer,
+      int group,
+      ScalarType dtype,
+      long[] shape,
+      boolean frozen)
+      implements TensorOp {
+    @Override
+    public void apply(World world) {
+      for (String name : names) {
+        if (world.tensors.parameter(name) == null) {
+          Tensor ones = torch.ones(1).squeeze().expand(shape).clone();
+          world.tensors.keep(name, Tensors.placed(ones, dtype), !frozen);
+        }
+      }
+      world.tensors.addToGroup(optimizer, group, names);
+    }
+  }
+
+  record SetGradient(double[] values, String parameter, String layout, double[] indices)
+      implements TensorOp {
+    @Override
+    public void apply(World world) {
+      Tensor held = world.tensors.parameter(parameter);
+      held.mutable_grad().put(laidOut(Tensors.of(values, held.scalar_type()), held));
+    }
+
+    private Tensor laidOut(Tensor flat, Tensor held) {
+      return switch (layout) {
+        case "sparse" ->
+            torch.sparse_coo_tensor(
+                Tensors.of(indices, ScalarType.Long).unsqueeze(0), flat, held.sizes());
+        case "transposed" -> flat.view_as(held).t().contiguous().t();
+        case "strided" -> {
+          // A port that reads the gaps sees an overflow.
+          Tensor dense = flat.view_as(held);
+          Tensor gaps = torch.full_like(dense, new Scalar(Double.POSITIVE_INFINITY));
+          yield torch.stack(new TensorVector(dense, gaps), -1).select(-1, 0);
+        }
+        default -> flat.view_as(held);
+      };
+    }
+  }
+
+  record ClearGradient(String parameter) implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.parameter(parameter).mutable_grad().reset();
+    }
+  }
+
+  record ZeroGrad() implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.zeroGrad();
+    }
+  }
+
+  record ReplaceParameter(String parameter) implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.replaceParameter(parameter);
+    }
+  }
+
+  record ReplaceOptimizer(String optimizer) implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.replaceOptimizer(optimizer);
+    }
+  }
+
+  record Bump() implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.parameter(Tensors.FIRST_PARAMETER).detach().add_(new Scalar(1));
+    }
+  }
+
+  record CollectGarbage() implements TensorOp {
+    @Override
+    public void apply(World world) {
+      System.gc();
+    }
+  }
+}

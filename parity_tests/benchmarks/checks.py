@@ -1,0 +1,52 @@
+"""A whole `amp-parity check`, against the time that Python takes to import torch."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from parity_tests.benchmarks.results import Ratio, Samples
+from parity_tests.errors import CouldNotRun
+from parity_tests.subjects import java_build, launches
+
+_TURNS = 5
+_IMPORT = (sys.executable, "-P", "-c", "import torch")
+
+
+def measure(device: str) -> Iterator[Ratio]:
+    with tempfile.TemporaryDirectory() as folder:
+        ports = {"a Python port": (["--python", "python_ref"], 4.0)}
+        if rust := _built_rust_example(Path(folder)):
+            ports["the Rust example"] = ["--command", str(rust)], 1.0
+        for name, (flags, target) in ports.items():
+            check = (*launches.module("cli"), "check", *flags, "--device", device)
+            first, second, imports = (Samples([]) for _ in range(3))
+            for _ in range(_TURNS):
+                cache = tempfile.mkdtemp(dir=folder)
+                for samples, command in ((first, check), (imports, _IMPORT), (second, check)):
+                    samples.values.append(_seconds(command, cache))
+            yield Ratio(f"a first check of {name}", first, "import torch", imports)
+            yield Ratio(f"a second check of {name}", second, "import torch", imports, target)
+
+
+def _seconds(command: Sequence[str], cache: str) -> float:
+    start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
+    ran = subprocess.run(command, cwd=cache, env=environment, capture_output=True, text=True)
+    if ran.returncode:
+        raise CouldNotRun(f"A check that should pass did not:\n{ran.stdout}{ran.stderr}")
+    return time.perf_counter() - start
+
+
+def _built_rust_example(folder: Path) -> Path | None:
+    """Only a checkout has it."""
+    example = java_build.source_root() / "examples" / "rust_scaler"
+    if not example.is_dir() or not shutil.which("cargo"):
+        print("The Rust example is left out: it needs a checkout, and Cargo.", file=sys.stderr)
+        return None
+    copy = shutil.copytree(example, folder / "rust", ignore=shutil.ignore_patterns("target"))
+    subprocess.run(["cargo", "build", "--quiet", "--target-dir", "target"], cwd=copy, check=True)
+    return Path(copy, "target", "debug", "rust-scaler")

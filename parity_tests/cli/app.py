@@ -1,0 +1,52 @@
+"""The commands. Each returns its exit status."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from functools import wraps
+
+import typer
+
+from parity_tests.cli.bench import bench
+from parity_tests.cli.check import check
+from parity_tests.cli.convert import convert
+from parity_tests.cli.replay import replay
+from parity_tests.cli.train import train
+from parity_tests.cli.vectors import vectors
+from parity_tests.errors import COULD_NOT_RUN
+from parity_tests.subjects import java_build
+from parity_tests.subjects.child import interrupted_by_termination
+
+
+def classpath() -> None:
+    """Print the classpath of our jars and their dependencies, building them if need be."""
+    print(os.pathsep.join(java_build.classpath()))
+
+
+def run() -> int:
+    """Typer only reads the arguments. The command runs outside it, where we decide the status."""
+    app = typer.Typer(
+        help="Checks ports of torch's automatic mixed precision against torch, bit for bit.\n\n"
+        "Exit status: 0 parity, 1 a divergence, 2 could not run or refused.",
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+    )
+    chosen: list[Callable[[], int | None]] = []
+
+    def deferred(command: Callable[..., int | None]) -> Callable[..., None]:
+        return wraps(command)(lambda **given: chosen.append(lambda: command(**given)))
+
+    for command in (check, replay, vectors, train, convert, bench, classpath):
+        app.command()(deferred(command))
+    try:
+        app()
+    except SystemExit as leaving:
+        if not chosen:  # it has shown the help, or what is wrong with the arguments
+            return COULD_NOT_RUN if leaving.code else 0
+    gc.set_threshold(200_000)  # answers are many small objects, in no cycle
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("amp-parity").setLevel(logging.INFO)
+    with interrupted_by_termination():
+        return chosen[0]() or 0

@@ -1,0 +1,7 @@
+"""The one error that users see without a traceback, and the exit statuses."""
+
+PARITY, DIVERGENCE, COULD_NOT_RUN = 0, 1, 2
+
+
+class CouldNotRun(Exception):
+    """There is no verdict. The message names the cause and the fix; the exit status is 2."""

@@ -1,1 +1,0 @@
-"""The runner: it starts subjects, compares them with torch, and reports. It loads no libtorch."""

@@ -1,0 +1,46 @@
+"""Tells which shortest programs show one and the same fault."""
+
+from collections.abc import Hashable, Iterable
+from itertools import chain
+
+from parity_tests.cases.situation import Situation as S
+from parity_tests.judge.sighting import ACTS, Sighting
+
+# Most programs are in these, so that one is in them says little.
+_COMMON = ACTS | {
+    S.CONSTRUCTION, S.BACKWARD, S.REGION, S.PROBE, S.SKIPPED_GRADIENTS, S.MISSING_GRADIENT,
+}  # fmt: skip
+
+
+class Causes:
+    """A program may need two unusual things, of which one does the same harm by itself.
+
+    The other is then only a way to reach that fault, as threads are to a stale cache. A random
+    program is taken more loosely than a named one, since the cases try each fault by itself.
+    """
+
+    def __init__(self) -> None:
+        self.seen_in: dict[S, str] = {}
+        self.of: dict[Sighting, S] = {}
+        self._harms: dict[S, set[Hashable]] = {}
+
+    def add(self, shortest: Iterable[tuple[str, Sighting]], *, loosely: bool = False) -> None:
+        """Each with the name of where it was seen. The plainest go first."""
+        for name, sighting in sorted(shortest, key=lambda item: plainness(item[1])):
+            cause = self.of[sighting] = self.explaining(sighting, loosely) or sighting.cause
+            self.seen_in.setdefault(cause, name)
+            if cause is sighting.cause:
+                self._harms.setdefault(cause, set()).update(sighting.harms)
+
+    def explaining(self, sighting: Sighting, loosely: bool) -> S | None:
+        """The cause, among those so far, to which it is due."""
+        met = [cause for cause in self._harms if cause in sighting.met] if loosely else []
+        alike = (
+            s for s in (*sighting.suspects, *met) if self._harms.get(s, set()) & sighting.harms
+        )
+        own = [sighting.cause] if sighting.cause in self._harms else []
+        return next(chain(alike, own, (cause for cause in met if cause not in _COMMON)), None)
+
+
+def plainness(sighting: Sighting) -> tuple[int, int]:
+    return len(set(sighting.suspects) - _COMMON), len(sighting.program)

@@ -1,0 +1,77 @@
+"""`check`: the one way to a verdict."""
+
+import logging
+from collections.abc import Iterable
+from os import PathLike
+from typing import Literal
+
+from parity_tests.cases import CASES, Case
+from parity_tests.errors import CouldNotRun
+from parity_tests.judge.evidence import gather
+from parity_tests.judge.grading import Grader
+from parity_tests.judge.lanes import open_lanes
+from parity_tests.judge.scope import Scope
+from parity_tests.judge.selection import selector
+from parity_tests.reports.findings import merged
+from parity_tests.reports.known import KnownFailures
+from parity_tests.reports.report import Report
+from parity_tests.search.parts import DEFAULT_EXAMPLES, parts
+from parity_tests.subjects.port import Port, bundled, torch_itself
+from parity_tests.subjects.subject import ANSWER_SECONDS
+
+log = logging.getLogger("amp-parity")
+
+
+def check(
+    port: Port | None = None,
+    *,
+    oracle: Port | None = None,
+    cases: Iterable[Case] | None = None,
+    known: KnownFailures | str | PathLike[str] | None = None,
+    seed: int = 0,
+    examples: int | None = None,
+    level: Literal["core", "misuse"] = "misuse",
+    keyword: str = "",
+    device: Literal["cpu", "cuda"] = "cpu",
+    timeout: float = ANSWER_SECONDS,
+    jobs: int = 1,
+) -> Report:
+    """Compares a port with an oracle after every call, bit for bit.
+
+    By default the port is our own two, the oracle is torch, and all our cases and searches run.
+    With `cases`, only those run, unless `examples` asks for the searches too. `known` is a
+    known-failures file. The other arguments are the flags of `amp-parity check`.
+
+    Raises `CouldNotRun` if nothing can be compared.
+    """
+    if level not in ("core", "misuse") or device not in ("cpu", "cuda") or jobs < 1:
+        raise ValueError("level is core or misuse, device is cpu or cuda, and jobs at least 1.")
+    if not isinstance(known, KnownFailures):
+        known = KnownFailures() if known is None else KnownFailures.read(known)
+    if examples is None:
+        examples = DEFAULT_EXAMPLES if cases is None else 0
+    given = [*CASES.values(), *known.own_cases()] if cases is None else list(cases)
+    if len({case.name for case in given}) < len(given):
+        raise ValueError("Two cases have the same name. Give each its own.")
+    selects = selector(keyword)
+    chosen = list(filter(selects, given))
+    searches = list(filter(selects, parts(examples, seed)))
+    if not chosen and not searches:
+        raise CouldNotRun(f"No verdict: {'-k matches' if keyword else 'there is'} no case.")
+    # Listed cases run even if they were not chosen, since they say what else may pass as known.
+    listed = [case for case in known.cases(given) if case not in chosen]
+
+    with open_lanes(port or bundled(), oracle or torch_itself(), device, timeout, jobs) as lanes:
+        scope = Scope(lanes.first, level, device)
+        setting = scope.setting(seed, examples, keyword, chosen)
+        log.info(setting.header())
+        graders = [
+            Grader(evidence, known, scope, lanes.first)
+            for evidence in gather(lanes, scope, [*chosen, *listed], searches)
+        ]
+        outcomes = [merged(grader.case(case) for grader in graders) for case in chosen]
+        outcomes += (merged(grader.search(part) for grader in graders) for part in searches)
+        beside = (merged(grader.case(case) for grader in graders) for case in listed)
+        outcomes += (outcome for outcome in beside if outcome.status in ("failed", "could not run"))
+        pinned = known.renewed(e for grader in graders for e in grader.pinned([*chosen, *listed]))
+    return Report(setting, outcomes, pinned, scope.is_torch_itself)

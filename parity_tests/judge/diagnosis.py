@@ -1,0 +1,76 @@
+"""Shrinks a program that shows a symptom, and keeps to that symptom while it does."""
+
+from collections.abc import Set
+from dataclasses import replace
+
+from parity_tests.cases.situation import Situation
+from parity_tests.judge.comparison import Comparison
+from parity_tests.judge.lockstep import Lockstep, Trial
+from parity_tests.judge.sighting import ACTS, Sighting
+from parity_tests.judge.symptoms import Symptom, fresh_differences, symptoms_in
+from parity_tests.protocol import ops, wire
+from parity_tests.protocol.features import Feature
+from parity_tests.search.shrink import Shrinker
+from parity_tests.subjects.subject import Subject
+
+# In ops, for one program and for all of a port's.
+_BUDGET, _TOTAL_BUDGET = 20_000, 400_000
+# A plainer program may meet these anew: taking out a backward pass brings the first two.
+_HARMLESS = ACTS | {
+    Situation.MISSING_GRADIENT, Situation.STEP_WITHOUT_SCALING, Situation.BACKWARD,
+    Situation.SKIPPED_GRADIENTS, Situation.REGION, Situation.PROBE, Situation.FLOAT16_REGION,
+}  # fmt: skip
+
+
+class Diagnosis:
+    def __init__(self, lockstep: Lockstep, port: Subject, offers: Set[Feature]) -> None:
+        self._lockstep, self._port, self._offers = lockstep, port, offers
+        self._comparison = Comparison(offers)
+        self._budget = _TOTAL_BUDGET
+        # Failures with one cause shrink along the same paths.
+        self._trials: dict[bytes, Trial] = {}
+        self._shortest: dict[tuple[bytes, Symptom], Sighting] = {}
+
+    def shortest(self, sighting: Sighting) -> Sighting:
+        key = wire.encode(sighting.program), sighting.symptom
+        if key not in self._shortest:
+            self._shortest[key] = self._shrunk(sighting)
+        return self._shortest[key]
+
+    def _shrunk(self, sighting: Sighting) -> Sighting:
+        if self._budget <= 0:
+            return sighting
+        if not self._first_alike(sighting, [sighting.program]):
+            return replace(sighting, is_repeatable=False)
+        shortest = Shrinker(sighting, self._first_alike, _BUDGET).run()
+        # A wrong count may have become a wrong scale on the way, which says more.
+        beside = symptoms_in(shortest.program[-1], shortest.differences)
+        scales = [s for s in beside if (s.field, shortest.symptom.what) == ("scale", "state")]
+        return replace(shortest, symptom=scales[0]) if scales else shortest
+
+    def _first_alike(self, known: Sighting, programs: list[ops.Program]) -> Sighting | None:
+        for trial in self._run([p for p in programs if ops.needs_of(p) <= self._offers]):
+            fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
+            for differences in fresh:
+                index = differences[0].index
+                for symptom in symptoms_in(trial.program[index], differences):
+                    found = Sighting(trial.up_to(index), symptom, differences)
+                    if symptom == known.symptom and _is_alike(found, known):
+                        return found
+        return None
+
+    def _run(self, programs: list[ops.Program]) -> list[Trial]:
+        keys = list(map(wire.encode, programs))
+        new = {
+            k: program for k, program in zip(keys, programs, strict=True) if k not in self._trials
+        }
+        self._budget -= sum(map(len, new)) // 50
+        self._trials |= zip(
+            new, self._lockstep.try_out(self._port, list(new.values())), strict=True
+        )
+        return [self._trials[key] for key in keys]
+
+
+def _is_alike(found: Sighting, known: Sighting) -> bool:
+    """In a situation that is new, it could have met another fault."""
+    return found.act == known.act and found.met <= known.met | _HARMLESS

@@ -1,0 +1,105 @@
+"""Runs the cases and the searches, and keeps what is needed to judge them."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from itertools import chain
+
+from parity_tests.cases import Case
+from parity_tests.cases.situation import Situation
+from parity_tests.judge.comparison import Comparison, Difference
+from parity_tests.judge.lanes import Lanes
+from parity_tests.judge.lockstep import Lockstep, Trial
+from parity_tests.judge.scope import Scope
+from parity_tests.judge.sighting import Sighting, sightings_in
+from parity_tests.judge.symptoms import Symptom, fresh_differences
+from parity_tests.search.parts import Part, drawing
+from parity_tests.subjects.subject import Subject
+
+Likeness = tuple[Symptom, Situation]  # of sightings that are not shrunk yet
+SAMPLES = 2  # of each likeness: each costs a shrink, and a fault can show in most programs
+
+
+@dataclass(frozen=True)
+class CaseEvidence:
+    trial: Trial
+    differences: list[Difference]
+    sightings: list[Sighting]
+
+
+@dataclass
+class SearchEvidence:
+    compared: int = 0
+    differing: int = 0  # programs
+    samples: dict[Likeness, list[Sighting]] = field(default_factory=dict)
+    breakdowns: dict[str, Trial] = field(default_factory=dict)
+
+
+@dataclass
+class Evidence:
+    """About one port, by the name of each case and part."""
+
+    port: Subject
+    cases: dict[str, CaseEvidence] = field(default_factory=dict)
+    searches: dict[str, SearchEvidence] = field(default_factory=dict)
+
+
+def gather(
+    lanes: Lanes, scope: Scope, cases: Sequence[Case], parts: Sequence[Part]
+) -> list[Evidence]:
+    cases = [case for case in cases if not scope.why_left_out(case)]
+    parts = [part for part in parts if not scope.why_left_out(part)]
+    comparison = Comparison(scope.offers)
+    gathered = [Evidence(port) for port in lanes.first.ports]
+
+    def work(lockstep: Lockstep, share: slice) -> None:
+        with drawing(parts[share], scope.offers, lanes.cache) as drawn:
+            searched = (lockstep.clear_of(programs, scope.left_out.keys()) for programs in drawn)
+            batches = chain([[case.program for case in cases[share]]], searched)
+            ran = _one_ahead(map(lockstep.run, batches), lanes.threads)
+            for evidence, trials in zip(gathered, next(ran), strict=True):
+                for case, trial in zip(cases[share], trials, strict=True):
+                    evidence.cases[case.name] = _examined(trial, comparison)
+            for part, of_each_port in zip(parts[share], ran, strict=True):
+                for evidence, trials in zip(gathered, of_each_port, strict=True):
+                    evidence.searches[part.name] = _sampled(trials, comparison)
+
+    lanes.spread(work)
+    return gathered
+
+
+def _one_ahead(
+    batches: Iterator[list[list[Trial]]], threads: Executor
+) -> Iterator[list[list[Trial]]]:
+    """The ports work on the next batch while this one is looked at."""
+    coming = threads.submit(next, batches, None)
+    while batch := coming.result():
+        coming = threads.submit(next, batches, None)
+        yield batch
+
+
+def _examined(trial: Trial, comparison: Comparison) -> CaseEvidence:
+    differences = comparison.differences(trial)
+    fresh, _ = fresh_differences(trial, differences)
+    return CaseEvidence(trial, differences, list(sightings_in(trial, fresh)))
+
+
+def _sampled(trials: Sequence[Trial], comparison: Comparison) -> SearchEvidence:
+    found = SearchEvidence()
+    for trial in trials:
+        fresh, blind = fresh_differences(trial, comparison.differences(trial))
+        found.compared += max(0, len(trial.run.observations) - blind)
+        found.differing += bool(fresh)
+        for sighting in sightings_in(trial, fresh):
+            alike = found.samples.setdefault((sighting.symptom, sighting.cause), [])
+            alike[:] = shortest_few([*alike, sighting])
+        if trial.run.trouble:
+            broken = trial.up_to(len(trial.run.observations))
+            found.breakdowns.setdefault(
+                broken.program[-1].kind if trial.run.was_asked else "", broken
+            )
+    return found
+
+
+def shortest_few(sightings: Sequence[Sighting]) -> list[Sighting]:
+    return sorted(sightings, key=lambda sighting: len(sighting.program))[:SAMPLES]

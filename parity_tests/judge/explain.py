@@ -1,0 +1,136 @@
+"""Puts what went wrong into words: the program, the values side by side, and the rule."""
+
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from parity_tests.cases import CASES, Case
+from parity_tests.cases.situation import Situation
+from parity_tests.judge.lockstep import Trial
+from parity_tests.judge.sighting import Sighting
+from parity_tests.protocol import notation, ops, wire
+from parity_tests.protocol.notation import text_of, values_in
+from parity_tests.reports.findings import Finding, Harm, Kind, Row
+from parity_tests.reports.known import Change
+from parity_tests.subjects.child import describe_tail
+from parity_tests.subjects.subject import Launch
+
+REPLAY_FOLDER = ".amp-parity"
+_MOST_ROWS = 6
+_HARMS: dict[str, Harm] = {
+    "parameters": "weights",
+    "scale": "scale",
+    "gradients": "gradients",
+    "output": "output",
+    "autocast": "autocast",
+    "state": "saved state",
+    "rejected": "rejection",
+}
+
+
+@dataclass(frozen=True)
+class Explainer:
+    oracle: str
+    oracle_title: str  # with its version
+    port: str
+    launch: Launch
+
+    def divergence(self, sighting: Sighting, situation: Situation) -> Finding:
+        program, cause = sighting.program, CASES[situation.value]
+        want, got = sighting.expected[-1], sighting.trial.run.observations[-1]
+        said = {self.oracle: want.message, self.port: got.message}
+        notes = [f"{name}: {message}" for name, message in said.items() if message]
+        if not sighting.is_repeatable:
+            notes.append(
+                "It did not differ so when run again: the port keeps state from one program to "
+                "the next, or is not deterministic."
+            )
+        paths = [difference.path for difference in sighting.differences]
+        paths.sort(key=lambda path: not path.startswith(sighting.symptom.field))
+        return self._finding(
+            "divergence", cause.name, program,
+            f"{self.port} differs from {self.oracle_title} after call {len(program)}",
+            harm=_HARMS[sighting.symptom.field], rule=cause.rule, notes=notes,
+            is_typical=situation is sighting.cause,
+            table=(paths, {self.oracle: values_in(want), self.port: values_in(got)}),
+        )  # fmt: skip
+
+    def change(self, name: str, trial: Trial, changes: Sequence[Change]) -> Finding:
+        index = changes[0].index
+        pinned = {change.path: change.old for change in changes if change.index == index}
+        want, got = (values_in(seen[index]) for seen in (trial.expected, trial.run.observations))
+        field = min((path.partition(".")[0] for path in pinned), key=list(_HARMS).index)
+        program = trial.program[: index + 1]
+        return self._finding(
+            "divergence", f"pinned-{field}-at-{program[-1].kind}", program,
+            f"{self.port} no longer answers as pinned, after call {index + 1} of {name}",
+            harm=_HARMS[field],
+            rule="A known failure has changed. If that is meant, run --write-known-failures.",
+            table=(list(pinned), {
+                self.oracle: {path: text_of(want.get(path)) for path in pinned},
+                "pinned": pinned,
+                self.port: {path: text_of(got.get(path)) for path in pinned},
+            }),
+        )  # fmt: skip
+
+    def surprise(
+        self, case: Case, trial: Trial, index: int, wanted: Mapping[str, object]
+    ) -> Finding:
+        want, got = (case.values_after(index, s) for s in (trial.expected, trial.run.observations))
+        return self._finding(
+            "divergence", case.name, case.program[: index + 1],
+            f"{self.port} differs from what {case.name} expects after call {index + 1}",
+            harm="expectation", rule=f"The values that {case.name} expects must hold.",
+            table=(list(wanted), {"expected": wanted, self.oracle: want, self.port: got}),
+        )  # fmt: skip
+
+    def breakdown(self, trial: Trial) -> Finding:
+        program = trial.program[: len(trial.run.observations) + 1]
+        cause = f"breakdown-on-{program[-1].kind}" if trial.run.was_asked else "given-up"
+        call = notation.call(program[-1])
+        return self._finding(
+            "breakdown", cause, program,
+            f"{self.port} {trial.run.trouble}, on call {len(program)}: {call}",
+            harm="breakdown", notes=describe_tail(trial.run.tail).strip().splitlines(),
+        )  # fmt: skip
+
+    def _finding(
+        self,
+        kind: Kind,
+        cause: str,
+        program: ops.Program,
+        headline: str,
+        *,
+        harm: Harm,
+        rule: str = "",
+        notes: Sequence[str] = (),
+        is_typical: bool = True,
+        table: tuple[list[str], Mapping[str, Mapping[str, object]]] = ([], {}),
+    ) -> Finding:
+        suffix = f".{self.port.lower()}" if self.launch.is_ours else ""
+        file = f"{REPLAY_FOLDER}/{cause}{suffix}.json"
+        device = [] if self.launch.device == "cpu" else ["--device", self.launch.device]
+        paths, columns = table
+        if "scale" in paths and "state.scale" in paths:
+            paths.remove("state.scale")
+        rows = [
+            row for path in paths for row in _rows(path, [c.get(path) for c in columns.values()])
+        ]
+        return Finding(
+            kind, self.port, headline, cause, harm,
+            [notation.call(op) for op in program], [wire.encode(op).decode() for op in program],
+            file, shlex.join(["amp-parity", "replay", file, *self.launch.flags, *device]),
+            rule, list(columns), rows[:_MOST_ROWS], list(notes), is_typical,
+        )  # fmt: skip
+
+
+def _rows(path: str, values: Sequence[object]) -> Iterator[Row]:
+    """One for each element of a tensor that differs. What is unlike the first shows its bits."""
+    lists = [value for value in values if isinstance(value, list)]
+    if len(lists) == len(values) and len(set(map(len, lists))) == 1:
+        for index, elements in enumerate(zip(*lists, strict=True)):
+            if len(set(map(repr, elements))) > 1:
+                yield from _rows(f"{path}[{index}]" if len(lists[0]) > 1 else path, elements)
+    else:
+        texts = [text_of(value)[:80] for value in values]
+        yield Row(path, [text if text == texts[0] else notation.with_bits(text) for text in texts])

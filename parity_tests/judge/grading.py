@@ -1,0 +1,179 @@
+"""Says how each case and search went for one port, given its known failures."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from parity_tests.cases import CASES, Case
+from parity_tests.cases.situation import Situation
+from parity_tests.judge.causes import Causes, plainness
+from parity_tests.judge.comparison import Comparison, Difference
+from parity_tests.judge.diagnosis import Diagnosis
+from parity_tests.judge.evidence import Evidence, Likeness, shortest_few
+from parity_tests.judge.explain import Explainer
+from parity_tests.judge.lockstep import Lockstep, Trial
+from parity_tests.judge.scope import Scope
+from parity_tests.judge.sighting import Sighting
+from parity_tests.protocol import notation
+from parity_tests.protocol.notation import text_of
+from parity_tests.reports.findings import Finding, Outcome, status_of
+from parity_tests.reports.known import FOUND, Entry, KnownFailures, Pins
+from parity_tests.search.parts import Part
+
+_MASKED = {Situation.SAVED_STATE, Situation.SKIPPED_GRADIENTS}
+
+
+class Grader:
+    """A difference passes in two ways only.
+
+    In a listed case, it is the pinned one. Where the list could not pin it (in a random program,
+    or in a case that is newer than the list), it has the same cause as one that is listed.
+    """
+
+    def __init__(
+        self, evidence: Evidence, known: KnownFailures, scope: Scope, lockstep: Lockstep
+    ) -> None:
+        self._evidence, self._known, self._scope = evidence, known, scope
+        port = evidence.port
+        self._shortest = Diagnosis(lockstep, port, scope.offers).shortest
+        self._explain = Explainer(
+            lockstep.oracle.greeting.name, scope.oracle_title, scope.names[port], port.launch
+        )
+        self._listed = [name for name in known.entries if name in evidence.cases]
+        self._found: dict[Likeness, list[Sighting]] = {}
+        for name in sorted(evidence.searches):
+            for likeness, samples in evidence.searches[name].samples.items():
+                self._found[likeness] = shortest_few([*self._found.get(likeness, []), *samples])
+
+    def case(self, case: Case) -> Outcome:
+        entry = self._known.entries.get(case.name)
+        outcome = partial(Outcome, case.name, case.area)
+        if reason := self._scope.why_left_out(case):
+            if entry and entry.pins and case.needs - self._scope.offers:
+                return outcome("failed", reason=f"{case.name} is pinned, but is now {reason}.")
+            if not case.about:  # it was written in order to be run
+                return outcome("could not run", reason=f"{case.name} needs what is {reason}.")
+            return outcome("left out", reason=reason)
+        seen = self._evidence.cases[case.name]
+        trial, compared = seen.trial, len(seen.trial.run.observations)
+        is_taught = case.about and self._scope.has_our_expected_values
+        if is_taught and (surprise := case.first_surprise(trial.expected)):
+            reason = f"torch itself does not do what {case.name} says of call {surprise[0] + 1}."
+            return outcome("could not run", reason=reason)
+        findings: list[Finding] = []
+        if trial.run.trouble:
+            findings.append(self._explain.breakdown(trial))
+        elif not case.about and (surprise := case.first_surprise(trial.run.observations)):
+            findings.append(self._explain.surprise(case, trial, *surprise))
+        if entry is None:
+            is_newer = case.edition > self._known.edition
+            new = (s for s in seen.sightings if not self._is_known(s, could_be_pinned=not is_newer))
+            findings += (self._divergence(sighting) for sighting in new)
+        elif not seen.differences and not findings:
+            stale = f"{case.name} is listed as a known failure, but passes. Take it off the list."
+            return outcome("failed", compared, reason=stale)
+        elif changes := entry.changes(_pins(trial, seen.differences), trial.expected[:compared]):
+            findings.append(self._explain.change(case.name, trial, changes))
+        if seen.differences and not findings:
+            reason = entry.reason if entry else "it fails for a difference that is listed"
+            return outcome("known", compared, [], reason, is_pinned=bool(entry and entry.pins))
+        return outcome(status_of(findings), compared, findings)
+
+    def search(self, part: Part) -> Outcome:
+        if reason := self._scope.why_left_out(part):
+            return Outcome(part.name, "search", "left out", reason=reason)
+        seen = self._evidence.searches[part.name]
+        findings = list(map(self._explain.breakdown, seen.breakdowns.values()))
+        for sighting in (s for likeness in seen.samples for s in self._found[likeness]):
+            if not self._is_known(sighting, could_be_pinned=False):
+                findings.append(self._divergence(sighting))
+        status = status_of(findings) if findings or seen.compared else "left out"
+        met_known = 0 if findings else seen.differing
+        return Outcome(part.name, "search", status, seen.compared, findings, met_known=met_known)
+
+    def pinned(self, cases: Sequence[Case]) -> Iterator[tuple[str, Entry]]:
+        """All that differs now. A cause that only the search has met brings its own program."""
+        failing = []
+        for case in cases:
+            seen = self._evidence.cases.get(case.name)
+            if seen and seen.differences:
+                failing.append(case.name)
+                pins = _pins(seen.trial, seen.differences)
+                yield case.name, self._entry(case.name, seen.sightings[0], pins)
+            elif not seen and case.name in self._known.entries and case.needs <= self._scope.offers:
+                yield case.name, self._known.entries[case.name]  # this check left it out
+        causes = self._causes_in(failing if self._found else [])
+        for shortest in self._shortest_found():
+            if not causes.explaining(shortest, loosely=True):
+                causes.add([(name := f"{FOUND}{shortest.cause.value}", shortest)])
+                differences = Comparison(self._scope.offers).differences(shortest.trial)
+                entry = self._entry(name, shortest, _pins(shortest.trial, differences))
+                yield name, replace(entry, program=shortest.program)
+
+    def _entry(self, name: str, first: Sighting, pins: Pins) -> Entry:
+        if old := self._known.entries.get(name):
+            return replace(old, pins=pins)
+        shortest, known = self._shortest(first), self._known_causes
+        if cause := known.explaining(shortest, loosely=False):
+            return Entry(self._known.entries[known.seen_in[cause]].reason, pins)
+        return Entry(f"breaks the rule: {CASES[self._causes.of[shortest].value].rule}", pins)
+
+    def _divergence(self, sighting: Sighting) -> Finding:
+        shortest = self._shortest(sighting)
+        return self._explain.divergence(shortest, self._causes.of[shortest])
+
+    def _shortest_found(self) -> list[Sighting]:
+        found = (sighting for samples in self._found.values() for sighting in samples)
+        return sorted(map(self._shortest, found), key=plainness)
+
+    def _is_known(self, sighting: Sighting, could_be_pinned: bool) -> bool:
+        if not self._listed:
+            return False
+        if _was_masked_in_version_1(sighting, self._unpinned):
+            return True
+        if could_be_pinned:
+            return False
+        shortest = self._shortest(sighting)
+        cause = self._known_causes.explaining(shortest, loosely=True)
+        return bool(cause or self._unpinned & shortest.met - _MASKED)
+
+    @cached_property
+    def _unpinned(self) -> set[Situation]:
+        """A list without pins has always stood for all that its cases are about."""
+        names = (name for name, entry in self._known.entries.items() if not entry.pins)
+        return {situation for name in names if name in CASES for situation in CASES[name].about}
+
+    @cached_property
+    def _known_causes(self) -> Causes:
+        return self._causes_in(self._listed)
+
+    @cached_property
+    def _causes(self) -> Causes:
+        causes = self._causes_in(sorted(self._evidence.cases))
+        causes.add((("the search", found) for found in self._shortest_found()), loosely=True)
+        return causes
+
+    def _causes_in(self, names: Sequence[str]) -> Causes:
+        cases, causes = self._evidence.cases, Causes()
+        causes.add((name, self._shortest(s)) for name in names for s in cases[name].sightings)
+        return causes
+
+
+def _pins(trial: Trial, differences: Sequence[Difference]) -> Pins:
+    def remark(difference: Difference) -> str:
+        call = notation.call(trial.program[difference.index]).partition("(")[0]
+        return f"not {text_of(difference.wanted)[:60]}, after {call}()"
+
+    return {(d.index, d.path): (text_of(d.got), remark(d)) for d in differences}
+
+
+def _was_masked_in_version_1(sighting: Sighting, unpinned: set[Situation]) -> bool:
+    """These two show in most cases, and a version 1 file lists only the few that are about them."""
+    if sighting.symptom.field == "state":
+        return Situation.SAVED_STATE in unpinned
+    is_skipped = Situation.SKIPPED_GRADIENTS in sighting.trial.situations[-1]
+    return (
+        sighting.symptom.field == "gradients"
+        and is_skipped
+        and Situation.SKIPPED_GRADIENTS in unpinned
+    )

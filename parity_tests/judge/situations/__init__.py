@@ -1,0 +1,27 @@
+"""Tells which situations each op of a program is in, from the ops and the oracle's answers."""
+
+from collections.abc import Sequence
+
+from parity_tests.cases.situation import Situation
+from parity_tests.judge.situations.regions import RegionHistory
+from parity_tests.judge.situations.scaling import ScalerHistory
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Observation
+from parity_tests.protocol.world import World
+
+
+def situations(program: ops.Program, expected: Sequence[Observation]) -> list[set[Situation]]:
+    world = World()
+    scaling, regions = ScalerHistory(world), RegionHistory(world)
+    before = Observation(rejected=False)
+    found = []
+    for op, after in zip(program, expected, strict=False):
+        here = {*scaling.follow(op, before, after), *regions.follow(op, before, after)}
+        if world.depth and isinstance(op, ops.ScalerOp):
+            here.add(Situation.SCALER_IN_REGION)
+        if isinstance(op, ops.CollectGarbage):
+            here.add(Situation.GARBAGE_COLLECTION)
+        found.append(here)
+        world.take(op)
+        before = after
+    return found

@@ -1,0 +1,74 @@
+"""Ops and values as a person reads them."""
+
+import math
+import struct
+from itertools import groupby
+
+from msgspec.structs import asdict, fields
+
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Observation
+from python_ref.state.scaler import FLOAT32_MAX
+
+_LONGEST_LIST = 8
+ABSENT = "absent"
+
+
+def call(op: ops.Op) -> str:
+    """As a Python call, without the arguments that are at their defaults."""
+    if isinstance(op, ops.Backward) and list(op.gradients) == [ops.PARAMETER]:
+        return f"backward(gradients={_value(op.gradients[ops.PARAMETER])})"
+    given = ((field, getattr(op, field.name)) for field in fields(op))
+    arguments = [
+        f"{field.name}={_value(value)}" for field, value in given if value != field.default
+    ]
+    name = {"new_scaler": "GradScaler", "enter": "enter_autocast", "exit": "exit_autocast"}
+    return f"{name.get(op.kind, op.kind)}({', '.join(arguments)})"
+
+
+def values_in(seen: Observation) -> dict[str, object]:
+    """All that is compared, by its path, such as `scale` or `gradients.p`."""
+    values: dict[str, object] = {"rejected": seen.rejected, "scale": seen.scale}
+    for field in ("parameters", "gradients", "state", "autocast", "output"):
+        if part := getattr(seen, field):
+            items = part if isinstance(part, dict) else asdict(part)
+            values |= {f"{field}.{key}": value for key, value in items.items()}
+    values |= {f"{field}.readable": False for field in seen.unreadable}
+    return {path: value for path, value in values.items() if value is not None}
+
+
+def text_of(value: object) -> str:
+    """Equal only if the bits are: a float's text is exact, and the same for every NaN."""
+    if not isinstance(value, list):
+        return ABSENT if value is None else str(value)
+    runs = ((text, len(list(run))) for text, run in groupby(map(str, value)))
+    return f"[{', '.join(text if n == 1 else f'{text} x{n}' for text, n in runs)}]"
+
+
+def with_bits(text: str) -> str:
+    """A float with its bits: those of a float32 if it is one, else those of a double."""
+    try:
+        value = float(text)
+    except ValueError:
+        return text
+    if text.lstrip("-").isdigit() or math.isnan(value):
+        return text
+    if abs(value) <= FLOAT32_MAX or math.isinf(value):
+        single = struct.pack(">f", value)
+        if struct.unpack(">f", single)[0] == value:
+            return f"{text} (0x{single.hex()})"
+    return f"{text} (0x{struct.pack('>d', value).hex()})"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + _joined([f"{key}: {_value(item)}" for key, item in value.items()]) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + _joined([_value(item) for item in value]) + "]"
+    return str(value)
+
+
+def _joined(items: list[str]) -> str:
+    if len(items) > _LONGEST_LIST:
+        items = [*items[:3], f"... {len(items) - 6} more", *items[-3:]]
+    return ", ".join(items)

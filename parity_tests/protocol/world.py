@@ -1,0 +1,190 @@
+"""What exists at each point of a program, and so which ops make sense next.
+
+An op makes sense if every port can be held to torch's answer. Calls that torch rejects do; calls
+on things that do not exist, and those where torch's behaviour is an accident, do not.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from parity_tests.protocol import ops
+from python_ref.state.scaler import FLOAT32_MAX
+
+LARGEST_COUNT = 2**31 - 1
+LARGEST_TRACKER = 2**30  # far from where an int32 would wrap
+LARGEST_TENSOR = 200_000
+
+
+@dataclass
+class Parameter:
+    dtype: ops.ParameterDtype = "float32"
+    shape: tuple[int, ...] = (1,)
+    frozen: bool = False
+    layout: ops.Layout = "dense"  # of its gradient
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def takes_backward(self) -> bool:
+        return not self.frozen and self.layout != "sparse"
+
+    @property
+    def is_layer(self) -> bool:
+        return (self.dtype, self.shape) == ("float32", (1,)) and self.takes_backward
+
+
+def is_accepted(op: ops.NewScaler) -> bool:
+    return not op.enabled or (op.growth_factor > 1 and op.backoff_factor < 1)
+
+
+class World:
+    def __init__(self) -> None:
+        self.parameters = {ops.PARAMETER: Parameter()}
+        self.optimizers = {ops.OPTIMIZER: [[ops.PARAMETER]]}
+        self.scaler: ops.NewScaler | None = None
+        self.thread = 0
+        self._depths = [0, 0]
+        self._has_saved = False
+        self._has_loss = False
+
+    @property
+    def depth(self) -> int:
+        return self._depths[self.thread]
+
+    @property
+    def is_in_any_region(self) -> bool:
+        return any(self._depths)
+
+    def held_by(self, optimizer: str) -> list[str]:
+        return [name for group in self.optimizers[optimizer] for name in group]
+
+    def admit(self, op: ops.Op) -> bool:
+        """Takes the op as the next one, if it makes sense."""
+        if self.objection(op):
+            return False
+        self.take(op)
+        return True
+
+    def objection(self, op: ops.Op) -> str | None:
+        if self.scaler is None and isinstance(op, ops.ScalerOp):
+            return "there is no scaler yet"
+        match op:
+            case ops.Backward():
+                return self._objection_to_backward(op)
+            case ops.Step() | ops.Unscale() | ops.ReplaceOptimizer():
+                return None if op.optimizer in self.optimizers else "there is no such optimizer"
+            case ops.NewScaler():
+                return _out_of_range(op.init_scale, op.growth_interval)
+            case ops.Load():
+                return _out_of_range(op.scale, op.growth_interval, op.growth_tracker)
+            case ops.UpdateTo():
+                return _out_of_range(op.scale)
+            case ops.SetGrowthInterval():
+                return _out_of_range(1, op.value)
+            case ops.Scale() if op.scalar and len(op.values) != 1:
+                return "a scalar has one value"
+            case ops.GetSettings() if self.scaler and not self.scaler.enabled:
+                return "the scaler is disabled"
+            case ops.Restore() if not self._has_saved:
+                return "nothing was saved"
+            case ops.AddParameters():
+                return self._objection_to_adding(op)
+            case ops.SetGradient() | ops.ClearGradient() | ops.ReplaceParameter() if (
+                op.parameter not in self.parameters
+            ):
+                return "there is no such parameter"
+            case ops.SetGradient() if not _fits(op, self.parameters[op.parameter]):
+                return "the values do not fit the parameter's shape"
+            case ops.Exit() if self.depth == 0:
+                return "no region is open on this thread"
+            case ops.Forward() if not op.layers or not all(
+                name in self.parameters and self.parameters[name].is_layer for name in op.layers
+            ):
+                return "layers must be trainable float32 parameters of shape [1]"
+            case ops.BackwardLoss() if not self._has_loss:
+                return "no loss is waiting"
+        return None
+
+    def take(self, op: ops.Op) -> None:
+        match op:
+            case ops.NewScaler() if is_accepted(op):
+                self.scaler = op
+            case ops.AddParameters():
+                for name in op.names:
+                    self.parameters.setdefault(name, Parameter(op.dtype, op.shape, op.frozen))
+                groups = self.optimizers.setdefault(op.optimizer, [])
+                if op.group < len(groups):
+                    groups[op.group] += op.names
+                else:
+                    groups.append(list(op.names))
+            case ops.SetGradient():
+                self.parameters[op.parameter].layout = op.layout
+            case ops.ClearGradient() | ops.ReplaceParameter():
+                self.parameters[op.parameter].layout = "dense"
+            case ops.ZeroGrad():
+                for parameter in self.parameters.values():
+                    parameter.layout = "dense"
+            case ops.Save():
+                self._has_saved = True
+            case ops.Enter() | ops.Exit():
+                self._depths[self.thread] += 1 if isinstance(op, ops.Enter) else -1
+            case ops.SwitchThread():
+                self.thread = 1 - self.thread
+            case ops.Forward():
+                self._has_loss = True
+        # Whether autograd notices a changed weight depends on the optimizer, not on the port.
+        if isinstance(op, _SPOILS_THE_LOSS):
+            self._has_loss = False
+
+    def _objection_to_backward(self, op: ops.Backward) -> str | None:
+        for name, values in op.gradients.items():
+            parameter = self.parameters.get(name)
+            if parameter is None or not parameter.takes_backward or parameter.size != len(values):
+                return f"{name} is missing, frozen, sparse or of another size"
+        return None if op.gradients else "there are no gradients"
+
+    def _objection_to_adding(self, op: ops.AddParameters) -> str | None:
+        if not op.names or op.group < 0 or min(op.shape, default=0) < 0:
+            return "it needs names, and a group and a shape that are not negative"
+        if math.prod(op.shape) * len(op.names) > LARGEST_TENSOR:
+            return f"it makes over {LARGEST_TENSOR} values"
+        for number, group in enumerate(self.optimizers.get(op.optimizer, [])):
+            if number != op.group and not set(group).isdisjoint(op.names):
+                return "a parameter cannot be in two groups of one optimizer"
+        return None
+
+
+_SPOILS_THE_LOSS = (ops.BackwardLoss, ops.Step, ops.Bump, ops.ReplaceParameter, ops.SetGradient)
+
+
+def repaired(program: Iterable[ops.Op]) -> ops.Program:
+    """Without the ops that make no sense: what makes any part of a program a program."""
+    return list(filter(World().admit, program))
+
+
+def first_objection(program: Iterable[ops.Op]) -> str | None:
+    world = World()
+    for number, op in enumerate(program, 1):
+        if objection := world.objection(op):
+            return f"call {number}: {op.kind} cannot come here, since {objection}"
+        world.take(op)
+    return None
+
+
+def _out_of_range(scale: float, interval: int = 0, tracker: int = 0) -> str | None:
+    if FLOAT32_MAX < abs(scale) < math.inf:
+        return "the scale does not fit a float32"
+    if abs(interval) > LARGEST_COUNT or abs(tracker) > LARGEST_TRACKER:
+        return "the interval or the tracker is too large"
+    return None
+
+
+def _fits(op: ops.SetGradient, parameter: Parameter) -> bool:
+    if op.layout == "sparse":
+        in_range = all(0 <= index < parameter.size for index in op.indices)
+        return len(parameter.shape) == 1 and len(op.indices) == len(op.values) and in_range
+    is_matrix = len(parameter.shape) == 2
+    return len(op.values) == parameter.size and (is_matrix or op.layout != "transposed")

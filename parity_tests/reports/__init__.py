@@ -1,0 +1,1 @@
+"""What a check gives back, and the files that users keep."""

@@ -1,0 +1,18 @@
+"""Self-contained HTML pages. Whatever a subject said is escaped, and so stays text."""
+
+from typing import Any
+
+from parity_tests.reports.text import printable
+
+
+def page(template: str, verdict: str, **values: Any) -> bytes:
+    import jinja2  # here, since most checks write no page
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("parity_tests.reports", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return printable(environment.get_template(template).render(values, verdict=verdict)).encode()

@@ -1,0 +1,68 @@
+"""Findings and tables as text."""
+
+from collections.abc import Sequence
+from textwrap import indent
+
+from parity_tests.reports.findings import Fault, Finding, Harm
+
+_MOST_CALLS = 30
+_MOST_NAMES = 6
+_WORDS: dict[Harm, str] = {
+    "weights": "Wrong weights",
+    "scale": "Wrong scale",
+    "gradients": "Wrong gradients",
+    "output": "Wrong output",
+    "autocast": "Wrong autocast state",
+    "saved state": "Wrong saved state",
+    "expectation": "Not as expected",
+    "rejection": "Rejected by one side",
+    "breakdown": "Broke down",
+}
+
+
+def summary(finding: Finding) -> str:
+    """What differs, at which call, and the rule."""
+    call = finding.calls[-1].partition("(")[0]
+    return one_line(f"{_WORDS[finding.harm]} at {call}(): {finding.rule or finding.headline}")
+
+
+def fault_text(fault: Fault, *, replayable: bool) -> str:
+    names = fault.seen_in[:_MOST_NAMES]
+    more = len(fault.seen_in) - len(names)
+    seen = f"Seen in: {', '.join(names)}{f' and {more} more' if more else ''}"
+    return f"{finding_text(fault.shortest, replayable=replayable)}\n    {one_line(seen)}"
+
+
+def finding_text(finding: Finding, *, replayable: bool) -> str:
+    width = len(str(len(finding.calls)))
+    calls = [f"{number:>{width}}  {call}" for number, call in enumerate(finding.calls, 1)]
+    if len(calls) > _MOST_CALLS:
+        calls[5:-20] = [f"... {len(calls) - 25} more calls"]
+    blocks = [
+        "\n".join(calls),
+        table(finding.table()) if finding.rows else "",
+        "\n".join(finding.notes),
+        "\n".join(filter(None, [finding.rule, f"Again: {finding.again}" if replayable else ""])),
+    ]
+    body = (indent(printable(block), "    ") for block in blocks if block)
+    return "\n\n".join([one_line(finding.headline), *body])
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(lines)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A subject's text must not drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def one_line(text: str) -> str:
+    """Nor may it start a line, where it could pass for a verdict."""
+    return printable(text).replace("\n", "\\n")

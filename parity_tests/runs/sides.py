@@ -1,0 +1,132 @@
+"""Starts the processes that train, and makes sure that they run on what they should."""
+
+import importlib.metadata
+import importlib.util
+import socket
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from parity_tests.errors import CouldNotRun
+from parity_tests.subjects import launches
+from parity_tests.subjects.job import Job, start_job
+from python_ref.workloads.settings import Settings
+
+ORACLE = "torch"
+BINDING_VERSION = "2.10.0"
+_AMP_MODULES = {"torch": "torch.amp", "reference": "python_ref"}
+
+
+@dataclass(frozen=True)
+class Side:
+    """One way to train, as one process for each rank."""
+
+    name: str
+    kinds: list[str]
+    ranks: list[Job]
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    on_wheel: bool = True  # whether Java runs on the libtorch that Python uses
+    ranks: int = 1
+
+    @property
+    def natives(self) -> str:
+        """The device whose natives Maven must fetch. The wheel's libtorch brings its own CUDA."""
+        return "cpu" if self.on_wheel else self.settings.device
+
+
+def wheel_libtorch() -> Path:
+    version, found = importlib.metadata.version("torch"), importlib.util.find_spec("torch")
+    if version.partition("+")[0] != BINDING_VERSION or not found or not found.origin:
+        raise CouldNotRun(
+            f"Java cannot run on the libtorch of torch {version}, since the binding is built for "
+            f"{BINDING_VERSION}. Install torch=={BINDING_VERSION}, or measure with --natives maven."
+        )
+    return Path(found.origin).parent / "lib"
+
+
+def java_arguments(plan: Plan) -> list[str]:
+    given = asdict(plan.settings) | {"libtorch": wheel_libtorch() if plan.on_wheel else None}
+    flags = {f"--{key.replace('_', '-')}": value for key, value in given.items()}
+    return [
+        str(flags.pop("--workload")),
+        *(
+            flag if value is True else f"{flag}={_in_java(value)}"
+            for flag, value in flags.items()
+            if value is not None and value is not False
+        ),
+    ]
+
+
+def start_process(
+    kind: str, stack: ExitStack, natives: str, name: str = "", environment: Mapping[str, str] = {}
+) -> Job:
+    if kind == "java":
+        command = launches.adapter("train_java", *launches.jvm_options(device=natives))
+    else:
+        command = launches.adapter("train_python", _AMP_MODULES[kind])
+    return stack.enter_context(start_job(name or kind, command, environment))
+
+
+def ask_to_start(job: Job, kind: str, plan: Plan) -> None:
+    if kind == "java":
+        job.ask("start", java_arguments(plan))
+    else:
+        job.ask("start", asdict(plan.settings))
+
+
+def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side]:
+    """The stack ends them. With one rank, they serve any number of runs on the same natives."""
+    kinds = {name: [name] * ranks for name in (ORACLE, "reference", "java")}
+    if ranks > 1:
+        kinds["mixed"] = ["java", *[ORACLE] * (ranks - 1)]
+    sides = []
+    for (name, members), port in zip(kinds.items(), free_ports(len(kinds)), strict=True):
+        titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
+        jobs = [
+            start_process(kind, stack, natives, titles[rank], rank_environment(rank, ranks, port))
+            for rank, kind in enumerate(members)
+        ]
+        sides.append(Side(name, members, jobs))
+    return sides
+
+
+def require_wheel(java: dict[str, Any], python: dict[str, Any]) -> None:
+    """Takes what the two said of themselves."""
+    loaded = {Path(library).resolve().parent for library in java["libraries"]}
+    if java["build"] != python["build"] or loaded - {wheel_libtorch().resolve()}:
+        raise CouldNotRun(
+            f"Java loaded another libtorch than Python's ({', '.join(map(str, loaded))}), so a "
+            f"difference need not be the port's. Install torch {BINDING_VERSION} from PyPI, clear "
+            "LD_LIBRARY_PATH, or measure with --natives maven."
+        )
+
+
+def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
+    """What torchrun sets, for a run on loopback."""
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(ranks),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def _in_java(value: object) -> str:
+    special = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
+    return special.get(str(value), str(value)) if isinstance(value, float) else str(value)

@@ -1,0 +1,109 @@
+"""How each kind of subject is started."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from parity_tests.errors import CouldNotRun
+from parity_tests.subjects import java_build
+from parity_tests.subjects.cache import cache_folder
+from parity_tests.subjects.subject import Launch
+
+
+def module(name: str) -> tuple[str, ...]:
+    # -P, so that a user's file in the current folder cannot stand in for one of our imports.
+    return sys.executable, "-P", "-m", f"parity_tests.{name}"
+
+
+def adapter(name: str, *arguments: str) -> tuple[str, ...]:
+    return *module(f"adapters.{name}"), *arguments
+
+
+def jvm_options(classpath: Sequence[str] = (), device: str = "cpu") -> list[str]:
+    """The JVM's library, then its flags."""
+    library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
+    cache = cache_folder()
+    natives = "natives" if device == "cpu" else "natives-gpu"  # apart, or JavaCPP cross-links them
+    return [
+        str(java_build.java_home() / "lib" / "server" / library),
+        f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath(device)])}",
+        "--enable-native-access=ALL-UNNAMED",
+        "-XX:+UseSerialGC",
+        "-XX:-UsePerfData",
+        "-XX:-CreateCoredumpOnCrash",
+        f"-XX:ErrorFile={cache / 'jvm-crash.log'}",
+        f"-Dorg.bytedeco.javacpp.cachedir={cache / natives}",
+        "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0",  # that limit would count Python's memory too
+    ]
+
+
+def require_device(device: str) -> None:
+    if device == "cpu":
+        return
+    asking = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    if subprocess.run([sys.executable, "-P", "-c", asking], capture_output=True).returncode:
+        raise CouldNotRun(
+            "--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds none. "
+            "Leave the flag out to run on the CPU."
+        )
+
+
+def python_port(name: str) -> Launch:
+    return Launch(adapter("python", module_name(name), "."), flags=("--python", name))
+
+
+def module_name(given: str) -> str:
+    if given.endswith(".py") or not given.replace(".", "_").isidentifier():
+        raise CouldNotRun(
+            f"This takes a module's name, such as my_port, and not {given!r}. "
+            "Modules are looked for in the current folder and on PYTHONPATH."
+        )
+    return given
+
+
+def java_port(port_class: str, classpath: str | None = None, device: str = "cpu") -> Launch:
+    entries = classpath.split(os.pathsep) if classpath else []
+    options = jvm_options([jar for entry in entries for jar in _expanded(entry)], device)
+    return Launch(
+        # A check is over before the optimising compiler would pay for itself.
+        adapter("jvm", port_class, *options, "-XX:TieredStopAtLevel=1"),
+        flags=("--java", port_class, *(["--classpath", classpath] if classpath else [])),
+    )
+
+
+def command_port(command: str) -> Launch:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise CouldNotRun(f"Cannot read --command: {error}. Quote it as for a shell.") from None
+    if not words:
+        raise CouldNotRun("--command is empty. Give the program to run, and its arguments.")
+    return Launch(tuple(words), flags=("--command", command))
+
+
+def oracle() -> Launch:
+    return Launch(adapter("python", "torch.amp"), "torch", is_ours=True)
+
+
+def reference() -> Launch:
+    return Launch(adapter("python", "python_ref"), "reference", is_ours=True)
+
+
+def bundled_java(device: str = "cpu") -> Launch:
+    return replace(
+        java_port("ampparity.bridge.BundledPort", device=device),
+        name="Java",
+        flags=(),
+        is_ours=True,
+    )
+
+
+def _expanded(entry: str) -> list[str]:
+    """`lib/*` is the java command's doing, so an embedded JVM does not get it for free."""
+    if Path(entry).name != "*":
+        return [entry]
+    return sorted(map(str, Path(entry).parent.glob("*.jar")))

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.planted.trials import planting
+
+
+@pytest.fixture(scope="session")
+def plant():
+    with planting() as plant:
+        yield plant
