@@ -12,7 +12,7 @@ from parity_tests.reports.replay import write_replays
 from parity_tests.reports.report import Report
 from parity_tests.reports.text import printable
 from parity_tests.search.parts import Part, parts
-from parity_tests.subjects import java_build
+from parity_tests.subjects import launches
 from parity_tests.subjects.child import interrupted_by_termination
 
 _REPORT = pytest.StashKey[Report]()
@@ -23,7 +23,7 @@ def _java_is_built() -> Iterator[None]:
     """First, so that a missing JDK is one error, and not one for each test."""
     with interrupted_by_termination():
         try:
-            java_build.classpath()
+            launches.jvm_options()
         except CouldNotRun as error:
             pytest.exit(printable(str(error)), COULD_NOT_RUN)
         yield

@@ -24,7 +24,7 @@ def test_from_a_folder_of_their_own_a_failure_prints_the_program_and_the_table(t
     )
     result = run([sys.executable, "-P", "-m", "pytest", "-k", "third"], folder)
     assert result.returncode == 1
-    for line in ("3  step()", "scale   32.0    64.0", "scale   32.0       32.0    64.0"):
+    for line in ("3  step()", "scale   2.0     4.0", "Seen in: nan-at-the-third-step"):
         assert line in result.stdout
     assert "parity_tests/" not in result.stdout
     assert {file.name for file in folder.glob(".amp*")} == set()

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from parity_tests.cases import CASES
-from tests.support import ROOT, amp_parity
+from tests.support import RELEASED, ROOT, amp_parity
 
 FEW = ("--examples", "10")
 
@@ -110,7 +110,15 @@ def test_jobs_change_nothing_in_the_result(folder):
     assert (spread.returncode, spread.stdout) == (1, alone.stdout)
 
 
-@pytest.mark.parametrize("command", [["check"], ["replay", "a.json"], ["train", "mlp"], ["bench"]])
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["check"],
+        ["replay", RELEASED / "replays/scale-has-no-floor.json"],
+        ["train", "mlp"],
+        ["bench"],
+    ],
+)
 def test_cuda_without_a_gpu_is_exit_2(folder, command):
     result = amp_parity(*command, "--device", "CUDA", cwd=folder, CUDA_VISIBLE_DEVICES="")
     assert (result.returncode, "needs an NVIDIA GPU" in result.stderr) == (2, True)

@@ -61,15 +61,12 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
         "growth-needs-equality",
         "growth-to-infinity-is-refused",
         "inner-region-keeps-the-cache",
-        "nan-factors-are-rejected",
         "nothing-comes-before-scale",
-        "raw-flags-are-saved-and-restored",
         "scalar-float16-loss-is-promoted",
         "scale-has-no-floor",
         "scale-is-a-float32-once-used",
-        "scale-sinks-to-subnormals",
-        "scaling-is-legal-mid-iteration",
         "second-step",
+        "shared-parameter-is-unscaled-twice",
         "skip-is-per-optimizer",
         "skipped-gradients-are-kept",
         "sparse-gradient-is-unscaled",
@@ -91,7 +88,6 @@ def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
         "growth-to-infinity-is-refused",
         "scalar-float16-loss-is-promoted",
         "step-needs-a-gradient",
-        "update-needs-a-check",
     }
 
 
@@ -110,13 +106,12 @@ def flax_port(python, folder):
 
 @pytest.mark.long
 def test_flax_differs_from_torch(flax_python, tmp_path):
-    report = check(*flax_port(flax_python, FLAX), "--examples", 30, cwd=tmp_path, status=1)
+    report = check(*flax_port(flax_python, FLAX), cwd=tmp_path, status=1)
     assert causes(report) == {
-        "degenerate-scales-are-kept",
+        "scale-has-no-floor",
         "factors-multiply-in-double",
         "factors-must-be-in-range",
         "growth-needs-equality",
-        "nan-factors-are-rejected",
         "scale-grows-at-the-interval",
         "scale-sinks-to-subnormals",
         "tiny-gradients-are-kept",
@@ -144,7 +139,7 @@ def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path, examples)
     edit(copy / "flax_port.py", "DynamicScale(**fields)", "DynamicScale(**fields, minimum_scale=1)")
     known = ["--known-failures", copy / "known-failures.txt"]
     report = check(*flax_port(flax_python, copy), *known, cwd=tmp_path, status=1)
-    assert "scale-has-no-floor" in causes(report)
+    assert "scale-has-no-floor" in cases(report, "failed")
 
 
 @pytest.mark.long

@@ -26,7 +26,7 @@ def stored(tmp_path):
 
 @pytest.mark.parametrize(("name", "change"), REGRESSIONS, ids=lambda x: getattr(x, "name", x))
 def test_a_regression_inside_a_pinned_case_is_red(plant, stored, name, change):
-    cases = [CASES[FAULTS[name].case], CASES["nan-skips-the-step"]]
+    cases = [CASES[n] for n in (FAULTS[name].case, "nan-skips-the-step", "each-overflow-backs-off")]
     known = stored(plant(name, cases=cases).pinned)
     listed = [CASES[listed] for listed in known.entries]
     plant(name, cases=listed, known=known).require_parity()

@@ -33,7 +33,7 @@ def test_what_counts_as_torchs_own_class():
         def _unscale_grads_(self, *arguments):
             return {}
 
-    own = torch.cpu.amp.GradScaler()
+    own = torch.amp.GradScaler("cpu")
     wrapper = types.SimpleNamespace(scale=own.scale, step=own.step, update=own.update)
     half = types.SimpleNamespace(scale=own.scale, step=own.step, update=lambda: None)
     found = [adds_nothing(s, torch.amp.GradScaler) for s in (own, wrapper, half, Changed("cpu"))]

@@ -4,6 +4,7 @@ from parity_tests.cases.case import CLEAN, INF, Expect, backward, case, paramete
 from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     AddParameters,
+    ClearGradient,
     ReplaceOptimizer,
     ReplaceParameter,
     SetGradient,
@@ -80,6 +81,18 @@ CASES = [
         Update(),
         CLEAN,
         Expect(p=[0.75], q=[0.5]),
+    ),
+    case(
+        "cleared-overflow-is-passed-over",
+        S.MISSING_GRADIENT,
+        "A gradient that was taken away before the step is no overflow, whatever it held.",
+        scaler(4.0),
+        parameter_q(),
+        backward(0.25, q=INF),
+        ClearGradient("q"),
+        Step(),
+        Expect(p=[0.75], q_gradient=None),
+        edition=2,
     ),
     case(
         "frozen-parameter-is-unscaled",

@@ -64,7 +64,8 @@ class Grader:
         if trial.run.trouble:
             findings.append(self._explain.breakdown(trial))
         elif not case.about and (surprise := case.first_surprise(trial.run.observations)):
-            findings.append(self._explain.surprise(case, trial, *surprise))
+            if entry or case.first_surprise(trial.expected):  # or else the divergence says it all
+                findings.append(self._explain.surprise(case, trial, *surprise))
         if entry is None:
             is_newer = case.edition > self._known.edition
             new = (s for s in seen.sightings if not self._is_known(s, could_be_pinned=not is_newer))
@@ -99,7 +100,9 @@ class Grader:
             if seen and seen.differences:
                 failing.append(case.name)
                 pins = _pins(seen.trial, seen.differences)
-                yield case.name, self._entry(case.name, seen.sightings[0], pins)
+                old = self._known.entries.get(case.name)
+                entry = old or Entry(self._reason_for(self._shortest(seen.sightings[0])))
+                yield case.name, replace(entry, pins=pins)
             elif not seen and case.name in self._known.entries and case.needs <= self._scope.offers:
                 yield case.name, self._known.entries[case.name]  # this check left it out
         causes = self._causes_in(failing if self._found else [])
@@ -107,16 +110,13 @@ class Grader:
             if not causes.explaining(shortest, loosely=True):
                 causes.add([(name := f"{FOUND}{shortest.cause.value}", shortest)])
                 differences = Comparison(self._scope.offers).differences(shortest.trial)
-                entry = self._entry(name, shortest, _pins(shortest.trial, differences))
-                yield name, replace(entry, program=shortest.program)
+                pins = _pins(shortest.trial, differences)
+                yield name, Entry(self._reason_for(shortest), pins, shortest.program)
 
-    def _entry(self, name: str, first: Sighting, pins: Pins) -> Entry:
-        if old := self._known.entries.get(name):
-            return replace(old, pins=pins)
-        shortest, known = self._shortest(first), self._known_causes
-        if cause := known.explaining(shortest, loosely=False):
-            return Entry(self._known.entries[known.seen_in[cause]].reason, pins)
-        return Entry(f"breaks the rule: {CASES[self._causes.of[shortest].value].rule}", pins)
+    def _reason_for(self, shortest: Sighting) -> str:
+        if cause := self._known_causes.explaining(shortest, loosely=False):
+            return self._known.entries[self._known_causes.seen_in[cause]].reason
+        return f"breaks the rule: {CASES[self._causes.of[shortest].value].rule}"
 
     def _divergence(self, sighting: Sighting) -> Finding:
         shortest = self._shortest(sighting)

@@ -46,7 +46,7 @@ _SCALES = [S.DEGENERATE_SCALE, S.SUBNORMAL_SCALE, S.SMALL_SCALE]
 
 UNUSUAL = [
     # Detours that no ordinary program takes.
-    _Line([S.EMPTY_STATE]),
+    _Line([S.EMPTY_STATE, S.BEFORE_FIRST_SCALE]),
     _Line([S.GARBAGE_COLLECTION, S.SECOND_THREAD, S.SCALER_IN_REGION], when="so far"),
     _Line([S.DISABLED]),
     _Line([S.SAVED_STATE], ["state.missing", "state.readable"], when="always"),

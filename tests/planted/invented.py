@@ -26,6 +26,12 @@ def _forgives_one_overflow(self):
     assign(self, warned=True, tracker=0)
 
 
+def _always_by_half(self):
+    given, self.backoff = self.backoff, 0.5
+    Scaler.back_off(self)
+    self.backoff = given
+
+
 def _stale_inverse(self):
     return vars(self).setdefault("cached", Scaler.inverse(self))
 
@@ -54,7 +60,7 @@ FAULTS = [
     in_scaler(
         "ignores the backoff factor",
         "overflow-backs-off",
-        backed_off=lambda self: f32(self.value * 0.5),
+        back_off=_always_by_half,
     ),
     in_scaler(
         "grows one step early",

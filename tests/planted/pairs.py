@@ -9,7 +9,7 @@ PAIRS = [
     ("forgives the first overflow", "takes a second step"),
     ("grows to infinity", "float backoff factor"),
     ("ignores strides", "misses the tail after full vectors"),
-    ("load forgets the tracker", "load ends the iteration"),
+    ("stale reciprocal after a load", "load ends the iteration"),
     ("one overflow flag", "never clears the cache"),
     ("dtype is not restored", "swallows exceptions"),
     ("saves tracker 0", "ceiling at 2^24"),

@@ -210,7 +210,6 @@ FAULTS = [
     in_scaler(
         "clamps at the smallest normal",
         "scale-sinks-to-subnormals",
-        "scale-has-no-floor",
         backed_off=lambda self: max(Scaler.backed_off(self), 2.0**-126),
     ),
     in_scaler(

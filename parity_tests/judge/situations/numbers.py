@@ -73,6 +73,8 @@ def of_update(scaler: Scaler, scale: float, new_scale: float) -> Iterator[S]:
         yield S.CLEAN_UPDATE
         if scaler.tracker >= scaler.growth_interval:
             yield S.TRACKER_PAST_INTERVAL
+    if 0 < scale < _SMALLEST_NORMAL:
+        yield S.SUBNORMAL_SCALE
     if new_scale < 1:
         yield S.UPDATE_BELOW_ONE
     if new_scale > 65536:

@@ -171,8 +171,11 @@ class ScalerHistory:
                 yield S.GRADIENT_CHANGED_AFTER_UNSCALE
         if self._scaler.progress(key).found is not Found.NOTHING:
             self._scaler = self._scaler.stepped(key)
-            yield S.CLEAN_STEP if self._scaler.takes_step(key) else S.SKIPPED_STEP
-            if self._scaler.takes_step(key) and self._scaler.skips.consecutive:
+            if not self._scaler.takes_step(key):
+                yield from (S.SKIPPED_STEP, S.SKIPPED_GRADIENTS)
+                return
+            yield S.CLEAN_STEP
+            if self._scaler.skips.consecutive:
                 yield S.CLEAN_AFTER_OVERFLOW
 
     def _update(self, before: Observation, after: Observation) -> Iterator[S]:
