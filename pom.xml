@@ -11,6 +11,7 @@
     <module>java/training</module>
     <module>java/workloads</module>
     <module>java/bridge</module>
+    <module>java/testkit</module>
     <module>java/benchmarks</module>
   </modules>
 
@@ -19,6 +20,7 @@
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <javacpp.version>1.5.13</javacpp.version>
     <pytorch.version>2.10.0-${javacpp.version}</pytorch.version>
+    <junit.version>5.14.4</junit.version>
     <gson.version>2.13.2</gson.version>
   </properties>
 
@@ -53,7 +55,7 @@
     <dependency>
       <groupId>org.junit.jupiter</groupId>
       <artifactId>junit-jupiter</artifactId>
-      <version>5.14.4</version>
+      <version>${junit.version}</version>
       <scope>test</scope>
     </dependency>
     <dependency>

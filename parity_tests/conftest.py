@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import Case, cases_for
 from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
 from parity_tests.judge.core import check
 from parity_tests.reports.junit import failure_text
@@ -44,7 +44,8 @@ def require_parity(request: pytest.FixtureRequest) -> Callable[[Case | Part], No
         outcome = outcomes[item.name]
         if outcome.status == "left out":
             pytest.skip(outcome.reason)
-        if outcome.status != "passed":
+        # Our own Java may not even need the caller's scope, which is only a remark for others.
+        if outcome.status != "passed" or outcome.reason:
             pytest.fail(failure_text(outcome), pytrace=False)
 
     return require
@@ -52,7 +53,7 @@ def require_parity(request: pytest.FixtureRequest) -> Callable[[Case | Part], No
 
 def _check(chosen: list[object]) -> Report:
     names = [item.name for item in chosen if isinstance(item, Case | Part)]
-    is_all = len(names) == len(CASES) + len(parts())
+    is_all = len(names) == len(cases_for()) + len(parts())
     return check(keyword="" if is_all else " or ".join(f"[{name}]" for name in names))
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from parity_tests.cases import CASES
+from parity_tests.cases import cases_for
 
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("case", cases_for(), ids=lambda case: case.name)
 def test_case(case, require_parity):
     require_parity(case)

@@ -7,3 +7,10 @@ from tests.planted.trials import planting
 def plant():
     with planting() as plant:
         yield plant
+
+
+@pytest.fixture
+def leak_rounds(monkeypatch, request):
+    """A planted leak is plain at once. The whole length is for telling it from a cache."""
+    if not request.node.get_closest_marker("long"):
+        monkeypatch.setattr("parity_tests.cases.memory.ROUNDS", (4,))

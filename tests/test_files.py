@@ -111,10 +111,12 @@ def test_the_wire_carries_every_float(text, value):
 
 def test_the_committed_vectors_are_current(tmp_path):
     assert amp_parity("vectors", "new/folder", cwd=tmp_path).returncode == 0
-    committed = ROOT / "java/amp/src/test/resources/vectors"
-    is_current = (tmp_path / "new/folder/scaler.json").read_bytes() == (
-        committed / "scaler.json"
-    ).read_bytes()
+    committed = ROOT / "java/testkit/src/main/resources/ampparity/testkit"
+    written, kept = (
+        {file.name: file.read_bytes() for file in folder.iterdir()}
+        for folder in (tmp_path / "new/folder", committed)
+    )
+    is_current = written == kept
     assert is_current, f"Run: amp-parity vectors {committed.relative_to(ROOT)}"
 
 

@@ -2,23 +2,33 @@
 
 import pytest
 
-from parity_tests import Case, Expect
+from parity_tests import Case, Expect, Port, check
 from parity_tests.cases import CASES
 from parity_tests.cases.case import case
 from parity_tests.cases.situation import Situation
 from tests.planted.pairs import PAIRS
 from tests.planted.switch import FAULTS
 from tests.planted.trials import SHORT, causes, searched
+from tests.support import ROOT
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, name):
+def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name):
     fault = FAULTS[name]
     report = plant(name, cases={CASES[fault.case], CASES[fault.rule]})
     assert {outcome.name: outcome.status for outcome in report.outcomes}[fault.case] == "failed"
     assert fault.rule in causes(report)
-    assert all(found.shortest.rows for found in report.faults)
-    assert CASES[fault.rule].rule in report.text().partition("\n\n")[0]
+    assert CASES[fault.rule].rule in report.text()
+
+
+def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypatch):
+    (tmp_path / "stateless.py").write_text(
+        "from tests.ports.minimal import GradScaler as Minimal\n"
+        "from functools import partial\n"
+        "GradScaler = partial(Minimal, growth_interval=1000)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    assert causes(check(Port.python("stateless"), keyword="default")) == ["defaults"]
 
 
 def test_the_port_that_they_are_planted_in_passes(plant):

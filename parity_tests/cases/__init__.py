@@ -5,7 +5,11 @@ released, a case keeps its name and its program.
 from parity_tests.cases import (
     arithmetic,
     gradients,
+    loops,
+    memory,
     misuse,
+    operators,
+    optimizer_state,
     optimizers,
     regions,
     reports,
@@ -16,7 +20,7 @@ from parity_tests.cases import (
 )
 from parity_tests.cases.case import Case
 
-__all__ = ["CASES", "Case"]
+__all__ = ["CASES", "Case", "cases_for"]
 
 _AREAS = {
     "skips": skips.CASES,
@@ -24,10 +28,14 @@ _AREAS = {
     "arithmetic": arithmetic.CASES,
     "gradients": gradients.CASES,
     "optimizers": optimizers.CASES,
+    "optimizer state": optimizer_state.CASES,
+    "loops": loops.CASES,
     "state": state.CASES,
     "misuse": misuse.CASES,
     "regions": regions.CASES,
     "weight cache": weight_cache.CASES,
+    "operators": operators.CASES,
+    "memory": memory.CASES,
     "user reports": reports.CASES,
 }
 CASES: dict[str, Case] = {}
@@ -35,3 +43,7 @@ for _area, _cases in _AREAS.items():
     for _case in _cases:
         _case.area = _area
         assert CASES.setdefault(_case.name, _case) is _case, f"Two cases are named {_case.name}."
+
+
+def cases_for(device: str = "cpu") -> list[Case]:
+    return [case for case in CASES.values() if case.device in (None, device)]

@@ -75,6 +75,7 @@ class Case:
     about: tuple[Situation, ...] = ()
     area = "your cases"
     edition = 1
+    device: str | None = None  # if it is for only one
     also_needs: frozenset[Feature] = frozenset()
 
     def __init__(self, name: str, *script: Script) -> None:
@@ -83,15 +84,17 @@ class Case:
         self.expectations: list[tuple[int, Expect]] = []
         for item in _flattened(script):
             if not isinstance(item, Expect):
-                self.program.append(msgspec.convert(msgspec.to_builtins(item), type(item)))
+                self.program.append(item)
             elif self.program:
                 self.expectations.append((len(self.program) - 1, item))
             else:
                 raise ValueError(f"{name}: an Expect comes after the call that it is about.")
         if not self.program:
             raise ValueError(f"{name} has no calls. Start with ops.NewScaler or ops.Enter.")
-        if objection := first_objection(self.program):
-            raise ValueError(f"{name}, {objection}.")
+        if type(self) is Case:  # a test does the same for ours, which saves time at each start
+            self.program = msgspec.convert(msgspec.to_builtins(self.program), ops.Program)
+            if objection := first_objection(self.program):
+                raise ValueError(f"{name}, {objection}.")
 
     def __repr__(self) -> str:
         return f"Case({self.name!r})"
@@ -114,8 +117,15 @@ class Case:
     def values_after(self, index: int, seen: Sequence[Observation]) -> dict[str, object]:
         values = values_in(seen[index])
         for step in (i for i in range(index + 1) if isinstance(self.program[i], ops.Step)):
-            values["skipped"] = repr(seen[step].parameters) == repr(seen[step - 1].parameters)
+            is_still = repr(seen[step].parameters) == repr(seen[step - 1].parameters)
+            # Zeros move nothing either, and a fused optimizer is called on an overflow too.
+            met = [value for gradient in seen[step].stepped_on.values() for value in gradient]
+            values["skipped"] = is_still and not (met and all(map(math.isfinite, met)))
         return values
+
+
+class _OurCase(Case):
+    pass
 
 
 def case(
@@ -126,7 +136,7 @@ def case(
     edition: int = 1,
     also_needs: Feature | None = None,
 ) -> Case:
-    made = Case(name, *script)
+    made = _OurCase(name, *script)
     made.about, made.rule = about if isinstance(about, tuple) else (about,), rule
     made.edition, made.also_needs = edition, frozenset([also_needs] if also_needs else [])
     return made

@@ -23,6 +23,9 @@ class Situation(Enum):
     WEIGHTS_AT_REST = "only-step-moves-the-weights"
     GRADIENTS_AT_REST = "update-leaves-the-gradients"
     LEGAL_CALL = "ordinary-calls-are-accepted"
+    SKIP_LEAVES_NO_TRACE = "skipped-step-leaves-no-trace"
+    STEPPED_ONCE = "optimizer-is-stepped-once"
+    LOSS_AT_REST = "loss-is-left-alone"
     # The scaler's calls
     STEP_WITHOUT_SCALING = "step-needs-no-new-scaled-loss"
     SKIPPED_STEP = "inf-skips-the-step"
@@ -59,6 +62,9 @@ class Situation(Enum):
     TINY_GRADIENT = "tiny-gradients-are-kept"
     HUGE_GRADIENT = "huge-finite-gradient-is-finite"
     UNSCALING_OVERFLOWS = "reciprocal-can-be-infinite"
+    SHARED_BUFFER = "gradients-are-unscaled-in-place"
+    FUSED_STEP = "fused-optimizer-is-handed-the-scale"
+    FUSED_AFTER_UNSCALE = "fused-optimizer-is-handed-the-overflow"
     # What came before
     CLEAN_AFTER_OVERFLOW = "overflow-is-forgotten-after-update"
     REPEATED_OVERFLOW = "each-overflow-backs-off"
@@ -70,6 +76,9 @@ class Situation(Enum):
     LOAD_MID_ITERATION = "load-keeps-a-pending-overflow"
     MANUAL_UPDATE_MID_ITERATION = "manual-update-forgets-an-overflow"
     SECOND_SCALER = "scalers-share-nothing"
+    TWO_SCALERS = "live-scalers-share-nothing"
+    UNREAD = "scale-need-not-be-read"
+    LONG_RUN = "long-run-keeps-to-the-rules"
     # Edges of the arithmetic
     SCALED_OTHER_DTYPE = "scalar-float16-loss-is-promoted"
     INEXACT_SCALE = "scale-is-a-float32-once-used"
@@ -100,7 +109,11 @@ class Situation(Enum):
     SECOND_THREAD = "state-is-per-thread"
     NO_GRAD_CAST = "cast-under-no-grad-is-cached"
     SCALER_IN_REGION = "scaler-works-inside-a-region"
+    OPERATOR = "operators-follow-the-table"
+    # The process
     GARBAGE_COLLECTION = "javacpp-presets-1248"
+    SURROUNDINGS = "surroundings-are-left-alone"
+    LEAK = "memory-does-not-grow"
     # Misuse
     BAD_FACTOR = "factors-must-be-in-range"
     NAN_FACTOR = "nan-factors-are-rejected"
@@ -120,7 +133,7 @@ MISUSE = frozenset({
     S.UNSCALE_AFTER_STEP, S.SECOND_STEP, S.FLOAT16_GRADIENT, S.BEFORE_FIRST_SCALE, S.EMPTY_STATE,
 })  # fmt: skip
 CHANGED_AFTER_TORCH_2_10 = frozenset({S.NAN_FACTOR, S.NO_GRAD_CAST})
-CHANGED_AFTER_LIBTORCH_2_10 = frozenset({S.NO_GRAD_CAST})
+DEPENDS_ON_LIBTORCH = frozenset({S.NO_GRAD_CAST, S.OPERATOR})
 # There, torch's kernel races on a gradient that is listed twice, and refuses a bfloat16 one only
 # after it has unscaled others.
 UNDEFINED_ON_CUDA = frozenset({S.SHARED_PARAMETER, S.BFLOAT16_GRADIENT})

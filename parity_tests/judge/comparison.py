@@ -21,6 +21,12 @@ FIELDS = {
     "autocast": Feature.AUTOCAST,
     "output": None,
     "unreadable": None,
+    "steps": Feature.STEPS,
+    "stepped_on": Feature.STEPS,
+    "optimizer_state": Feature.STEPS,
+    "buffer": Feature.ALIASES,
+    "loss_changed": Feature.ALIASES,
+    "dtypes": None,
 }
 
 _bits = msgspec.msgpack.Encoder(order="deterministic").encode

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import Literal
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import Case, cases_for
 from parity_tests.errors import CouldNotRun
 from parity_tests.judge.evidence import gather
 from parity_tests.judge.grading import Grader
@@ -50,7 +50,7 @@ def check(
         known = KnownFailures() if known is None else KnownFailures.read(known)
     if examples is None:
         examples = DEFAULT_EXAMPLES if cases is None else 0
-    given = [*CASES.values(), *known.own_cases()] if cases is None else list(cases)
+    given = [*cases_for(device), *known.own_cases()] if cases is None else list(cases)
     if len({case.name for case in given}) < len(given):
         raise ValueError("Two cases have the same name. Give each its own.")
     selects = selector(keyword)

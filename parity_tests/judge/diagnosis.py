@@ -6,11 +6,12 @@ from dataclasses import replace
 from parity_tests.cases.situation import Situation
 from parity_tests.judge.comparison import Comparison
 from parity_tests.judge.lockstep import Lockstep, Trial
-from parity_tests.judge.sighting import ACTS, Sighting
-from parity_tests.judge.symptoms import Symptom, fresh_differences, symptoms_in
+from parity_tests.judge.sighting import ACTS, Sighting, sightings_in
+from parity_tests.judge.symptoms import SAID_BY, Symptom, fresh_differences, symptoms_in
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.features import Feature
-from parity_tests.search.shrink import Shrinker
+from parity_tests.search import simplify
+from parity_tests.search.shrink import Shrinker, cost
 from parity_tests.subjects.subject import Subject
 
 # In ops, for one program and for all of a port's.
@@ -43,10 +44,20 @@ class Diagnosis:
         if not self._first_alike(sighting, [sighting.program]):
             return replace(sighting, is_repeatable=False)
         shortest = Shrinker(sighting, self._first_alike, _BUDGET).run()
+        # What went unread may only have put off a difference that shows sooner.
+        if (louder := simplify.with_every_call_read(shortest.program)) != shortest.program:
+            (trial,) = self._run([louder])
+            fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
+            for sooner in sightings_in(trial, fresh):
+                return self.shortest(sooner)
         # A wrong count may have become a wrong scale on the way, which says more.
+        telling = (
+            SAID_BY.get(shortest.symptom.field, ()) if shortest.symptom.what != "gradients" else ()
+        )
         beside = symptoms_in(shortest.program[-1], shortest.differences)
-        scales = [s for s in beside if (s.field, shortest.symptom.what) == ("scale", "state")]
-        return replace(shortest, symptom=scales[0]) if scales else shortest
+        return replace(
+            shortest, symptom=next((s for s in beside if s.field in telling), shortest.symptom)
+        )
 
     def _first_alike(self, known: Sighting, programs: list[ops.Program]) -> Sighting | None:
         for trial in self._run([p for p in programs if ops.needs_of(p) <= self._offers]):
@@ -64,7 +75,7 @@ class Diagnosis:
         new = {
             k: program for k, program in zip(keys, programs, strict=True) if k not in self._trials
         }
-        self._budget -= sum(map(len, new)) // 50
+        self._budget -= sum(map(cost, new.values()))
         self._trials |= zip(
             new, self._lockstep.try_out(self._port, list(new.values())), strict=True
         )

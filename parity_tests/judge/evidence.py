@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from parity_tests.cases import Case
+from parity_tests.cases.memory import NO_LEAK
 from parity_tests.cases.situation import Situation
+from parity_tests.judge import leaks
 from parity_tests.judge.comparison import Comparison, Difference
 from parity_tests.judge.lanes import Lanes
 from parity_tests.judge.lockstep import Lockstep, Trial
@@ -25,6 +27,7 @@ class CaseEvidence:
     trial: Trial
     differences: list[Difference]
     sightings: list[Sighting]
+    memory: leaks.Memory | None = None
 
 
 @dataclass
@@ -54,12 +57,17 @@ def gather(
 
     def work(lockstep: Lockstep, share: slice) -> None:
         with drawing(parts[share], scope.offers, lanes.cache) as drawn:
+            # First, while a port that leaks has little to count.
+            measured = lockstep.ports if NO_LEAK in cases[share] else []
+            memories = [leaks.measure(port, scope.offers) for port in measured]
             searched = (lockstep.clear_of(programs, scope.left_out.keys()) for programs in drawn)
             batches = chain([[case.program for case in cases[share]]], searched)
             ran = _one_ahead(map(lockstep.run, batches), lanes.threads)
             for evidence, trials in zip(gathered, next(ran), strict=True):
                 for case, trial in zip(cases[share], trials, strict=True):
                     evidence.cases[case.name] = _examined(trial, comparison)
+            for evidence, memory in zip(gathered, memories, strict=False):
+                evidence.cases[NO_LEAK.name] = _with_memory(evidence.cases[NO_LEAK.name], memory)
             for part, of_each_port in zip(parts[share], ran, strict=True):
                 for evidence, trials in zip(gathered, of_each_port, strict=True):
                     evidence.searches[part.name] = _sampled(trials, comparison)
@@ -82,6 +90,13 @@ def _examined(trial: Trial, comparison: Comparison) -> CaseEvidence:
     differences = comparison.differences(trial)
     fresh, _ = fresh_differences(trial, differences)
     return CaseEvidence(trial, differences, list(sightings_in(trial, fresh)))
+
+
+def _with_memory(seen: CaseEvidence, memory: leaks.Memory) -> CaseEvidence:
+    """A leak is a difference too, so that it can be pinned."""
+    leak = [Difference(0, "leak", None, memory.leak.as_pinned())] if memory.leak else []
+    trial = memory.trial if memory.trial.run.trouble else seen.trial
+    return CaseEvidence(trial, [*seen.differences, *leak], seen.sightings, memory)
 
 
 def _sampled(trials: Sequence[Trial], comparison: Comparison) -> SearchEvidence:

@@ -4,24 +4,35 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from parity_tests.cases import CASES, Case
+from parity_tests.cases.memory import NO_LEAK
 from parity_tests.cases.situation import Situation
+from parity_tests.judge.leaks import Leak
 from parity_tests.judge.lockstep import Trial
 from parity_tests.judge.sighting import Sighting
+from parity_tests.judge.symptoms import field_of
 from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.notation import text_of, values_in
 from parity_tests.reports.findings import Finding, Harm, Kind, Row
 from parity_tests.reports.known import Change
 from parity_tests.subjects.child import describe_tail
 from parity_tests.subjects.subject import Launch
+from python_ref.state.operators import rules
 
 REPLAY_FOLDER = ".amp-parity"
 _MOST_ROWS = 6
 _HARMS: dict[str, Harm] = {
     "parameters": "weights",
+    "optimizer": "optimizer",
     "scale": "scale",
+    "leak": "leak",
     "gradients": "gradients",
+    "buffer": "gradients",
+    "loss_changed": "loss",
     "output": "output",
+    "dtypes": "output",
     "autocast": "autocast",
     "state": "saved state",
     "rejected": "rejection",
@@ -40,13 +51,16 @@ class Explainer:
         want, got = sighting.expected[-1], sighting.trial.run.observations[-1]
         said = {self.oracle: want.message, self.port: got.message}
         notes = [f"{name}: {message}" for name, message in said.items() if message]
+        if isinstance(last := program[-1], ops.RunOperator):
+            rule = rules(last.device).get(last.operator, "none")
+            notes.append(f"The rule of {last.operator} on {last.device} is: {rule}.")
         if not sighting.is_repeatable:
             notes.append(
                 "It did not differ so when run again: the port keeps state from one program to "
                 "the next, or is not deterministic."
             )
         paths = [difference.path for difference in sighting.differences]
-        paths.sort(key=lambda path: not path.startswith(sighting.symptom.field))
+        paths.sort(key=lambda path: field_of(path) != sighting.symptom.field)
         return self._finding(
             "divergence", cause.name, program,
             f"{self.port} differs from {self.oracle_title} after call {len(program)}",
@@ -59,7 +73,7 @@ class Explainer:
         index = changes[0].index
         pinned = {change.path: change.old for change in changes if change.index == index}
         want, got = (values_in(seen[index]) for seen in (trial.expected, trial.run.observations))
-        field = min((path.partition(".")[0] for path in pinned), key=list(_HARMS).index)
+        field = min(map(field_of, pinned), key=list(_HARMS).index)
         program = trial.program[: index + 1]
         return self._finding(
             "divergence", f"pinned-{field}-at-{program[-1].kind}", program,
@@ -83,6 +97,23 @@ class Explainer:
             harm="expectation", rule=f"The values that {case.name} expects must hold.",
             table=(list(wanted), {"expected": wanted, self.oracle: want, self.port: got}),
         )  # fmt: skip
+
+    def leak(self, leak: Leak) -> Finding:
+        rates = [f"{rate:.3g} in each {call}" for call, rate in leak.by_call.items()]
+        rate = ", ".join(rates) or f"{leak.for_each_loop:.3g} in every three iterations"
+        finding = self._finding(
+            "divergence", NO_LEAK.name, [], f"{self.port} leaks {leak.unit}: {rate}",
+            harm="leak", rule=NO_LEAK.rule,
+        )  # fmt: skip
+        again = shlex.join(["amp-parity", "check", "-k", NO_LEAK.name, *self.launch.flags])
+        return replace(finding, replay_file="", again=again)
+
+    def scope_remark(self, pointers: float) -> str:
+        return (
+            f"{self.port} leaves about {pointers / 3:.3g} pointers in each iteration for the "
+            "caller's PointerScope to free. That is no failure, but a loop with no scope runs out "
+            "of memory."
+        )
 
     def breakdown(self, trial: Trial) -> Finding:
         program = trial.program[: len(trial.run.observations) + 1]

@@ -20,6 +20,8 @@ from parity_tests.reports.findings import Finding, Outcome, status_of
 from parity_tests.reports.known import FOUND, Entry, KnownFailures, Pins
 from parity_tests.search.parts import Part
 
+# The fields that were not compared from the start.
+_EDITIONS = {"optimizer": 2, "buffer": 2, "loss_changed": 2}
 _MASKED = {Situation.SAVED_STATE, Situation.SKIPPED_GRADIENTS}
 
 
@@ -63,13 +65,14 @@ class Grader:
         findings: list[Finding] = []
         if trial.run.trouble:
             findings.append(self._explain.breakdown(trial))
-        elif not case.about and (surprise := case.first_surprise(trial.run.observations)):
-            if entry or case.first_surprise(trial.expected):  # or else the divergence says it all
-                findings.append(self._explain.surprise(case, trial, *surprise))
+        # Where the oracle meets an expectation, the divergence says it all.
+        elif not case.about and (entry or case.first_surprise(trial.expected)):
+            surprise = case.first_surprise(trial.run.observations)
+            findings += [self._explain.surprise(case, trial, *surprise)] if surprise else []
         if entry is None:
-            is_newer = case.edition > self._known.edition
-            new = (s for s in seen.sightings if not self._is_known(s, could_be_pinned=not is_newer))
-            findings += (self._divergence(sighting) for sighting in new)
+            findings += (self._divergence(s) for s in seen.sightings if not self._is_known(s, case))
+            if seen.memory and seen.memory.leak:
+                findings.append(self._explain.leak(seen.memory.leak))
         elif not seen.differences and not findings:
             stale = f"{case.name} is listed as a known failure, but passes. Take it off the list."
             return outcome("failed", compared, reason=stale)
@@ -78,7 +81,9 @@ class Grader:
         if seen.differences and not findings:
             reason = entry.reason if entry else "it fails for a difference that is listed"
             return outcome("known", compared, [], reason, is_pinned=bool(entry and entry.pins))
-        return outcome(status_of(findings), compared, findings)
+        left = seen.memory.left_to_scope if seen.memory else 0
+        remark = self._explain.scope_remark(left) if left else ""
+        return outcome(status_of(findings), compared, findings, remark)
 
     def search(self, part: Part) -> Outcome:
         if reason := self._scope.why_left_out(part):
@@ -86,7 +91,7 @@ class Grader:
         seen = self._evidence.searches[part.name]
         findings = list(map(self._explain.breakdown, seen.breakdowns.values()))
         for sighting in (s for likeness in seen.samples for s in self._found[likeness]):
-            if not self._is_known(sighting, could_be_pinned=False):
+            if not self._is_known(sighting):
                 findings.append(self._divergence(sighting))
         status = status_of(findings) if findings or seen.compared else "left out"
         met_known = 0 if findings else seen.differing
@@ -101,7 +106,8 @@ class Grader:
                 failing.append(case.name)
                 pins = _pins(seen.trial, seen.differences)
                 old = self._known.entries.get(case.name)
-                entry = old or Entry(self._reason_for(self._shortest(seen.sightings[0])))
+                first = map(self._reason_for, map(self._shortest, seen.sightings))
+                entry = old or Entry(next(first, f"breaks the rule: {case.rule}"))
                 yield case.name, replace(entry, pins=pins)
             elif not seen and case.name in self._known.entries and case.needs <= self._scope.offers:
                 yield case.name, self._known.entries[case.name]  # this check left it out
@@ -126,13 +132,14 @@ class Grader:
         found = (sighting for samples in self._found.values() for sighting in samples)
         return sorted(map(self._shortest, found), key=plainness)
 
-    def _is_known(self, sighting: Sighting, could_be_pinned: bool) -> bool:
+    def _is_known(self, sighting: Sighting, case: Case | None = None) -> bool:
         if not self._listed:
             return False
         if _was_masked_in_version_1(sighting, self._unpinned):
             return True
-        if could_be_pinned:
-            return False
+        edition = _EDITIONS.get(sighting.symptom.field, 1)
+        if case and max(case.edition, edition) <= self._known.edition:
+            return False  # it could have been listed
         shortest = self._shortest(sighting)
         cause = self._known_causes.explaining(shortest, loosely=True)
         return bool(cause or self._unpinned & shortest.met - _MASKED)

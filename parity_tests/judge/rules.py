@@ -24,7 +24,7 @@ _SCALING = ("backward", "backward_loss", "scale")
 _SETTING = ("new_scaler", "load", "restore", "update_to")
 _SETTERS = ("set_growth_factor", "set_backoff_factor", "set_growth_interval", "get_settings")
 _CASTS = ("probe", "forward", "backward_loss")
-_TENSORS = ("parameters", "gradients", "rejected")
+_TENSORS = ("parameters", "gradients", "optimizer", "rejected")
 _SCHEDULE = ("scale", "state", "rejected")
 _REGIONS = ("autocast", "output", "rejected")
 
@@ -34,7 +34,7 @@ _MISUSE = [
     S.SECOND_UNSCALE, S.SECOND_STEP, S.NO_GRADIENTS, S.UPDATE_WITHOUT_CHECK,
 ]
 _HOLDINGS = [
-    S.SPARSE_GRADIENT, S.STRIDED_GRADIENT, S.BFLOAT16_GRADIENT, S.FLOAT64_GRADIENT,
+    S.SHARED_BUFFER, S.SPARSE_GRADIENT, S.STRIDED_GRADIENT, S.BFLOAT16_GRADIENT, S.FLOAT64_GRADIENT,
     S.FROZEN_PARAMETER, S.SHARED_PARAMETER, S.EMPTY_GRADIENT, S.ODD_SHAPE, S.SEVERAL_GROUPS,
     S.SEVERAL_OPTIMIZERS,
 ]
@@ -46,7 +46,14 @@ _SCALES = [S.DEGENERATE_SCALE, S.SUBNORMAL_SCALE, S.SMALL_SCALE]
 
 UNUSUAL = [
     # Detours that no ordinary program takes.
+    _Line([S.LOSS_AT_REST], ["loss_changed"], when="always"),
+    _Line([S.SHARED_BUFFER], ["buffer"], when="always"),
+    _Line([S.SURROUNDINGS, S.OPERATOR, S.LEAK]),
+    _Line([S.TWO_SCALERS, S.UNREAD], when="so far"),
+    _Line([S.DEFAULTS], calls=["repeat"], when="so far"),
+    _Line([S.LONG_RUN], when="so far"),
     _Line([S.EMPTY_STATE, S.BEFORE_FIRST_SCALE]),
+    _Line([S.FUSED_AFTER_UNSCALE, S.FUSED_STEP], when="so far"),
     _Line([S.GARBAGE_COLLECTION, S.SECOND_THREAD, S.SCALER_IN_REGION], when="so far"),
     _Line([S.DISABLED]),
     _Line([S.SAVED_STATE], ["state.missing", "state.readable"], when="always"),
@@ -105,6 +112,9 @@ UNUSUAL = [
 ]
 ORDINARY = [
     _Line([S.LEGAL_CALL], ["rejects"], when="always"),
+    _Line([S.SKIP_LEAVES_NO_TRACE], ["optimizer"], when="always", given=S.SKIPPED_STEP),
+    _Line([S.SKIP_LEAVES_NO_TRACE], ["optimizer"], when="always", given=S.BACKOFF),
+    _Line([S.STEPPED_ONCE], ["optimizer"], when="always"),
     _Line([S.SKIPPED_STEP, S.CLEAN_STEP], _TENSORS),
     _Line([S.BACKOFF, S.GROWTH], ["scale", "state"]),
     _Line([S.GROWTH], ["larger"], ["update"], "always"),

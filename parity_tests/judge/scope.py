@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from textwrap import shorten
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import Case, cases_for
 from parity_tests.cases.situation import (
-    CHANGED_AFTER_LIBTORCH_2_10,
     CHANGED_AFTER_TORCH_2_10,
+    DEPENDS_ON_LIBTORCH,
     MISUSE,
     UNDEFINED_ON_CUDA,
     Situation,
@@ -56,6 +56,8 @@ class Scope:
     def why_left_out(self, item: Case | Part) -> str | None:
         if lacking := item.needs - self.offers:
             return f"not offered: {', '.join(sorted(lacking))}"
+        if isinstance(item, Case) and item.device not in (None, self._device):
+            return f"only for {item.device}"
         about = item.about if isinstance(item, Case) else ()
         return next((self.left_out[s] for s in about if s in self.left_out), None)
 
@@ -65,7 +67,7 @@ class Scope:
         limits = [limit.words for limit in self._limits() if examples or has_ours]
         if keyword:
             limits.append(f"only -k {shorten(keyword, 200)}")
-        elif len(cases) < len(CASES) or not has_ours:
+        elif len(cases) < len(cases_for(self._device)) or not has_ours:
             limits.append(f"only {count(len(cases), 'case')}")
         if examples < DEFAULT_EXAMPLES:
             limits.append(
@@ -87,15 +89,17 @@ class Scope:
     def _limits(self) -> Iterator[Limit]:
         if self._level == "core":
             yield Limit(MISUSE, "core rules only")
-        if _is_another(self._oracle.torch_version):
+        if _differ(self._oracle.torch_version, "2.10"):
             yield Limit(CHANGED_AFTER_TORCH_2_10, "without the rules that changed after torch 2.10")
-        elif others := {p.torch_version for p in self._ports if _is_another(p.torch_version)}:
-            words = f"without the rule that libtorch changed, since it runs on {max(others)}"
-            yield Limit(CHANGED_AFTER_LIBTORCH_2_10, words)
+        versions = {port.torch_version for port in self._ports}
+        if others := {v for v in versions if _differ(v, self._oracle.torch_version)}:
+            words = f"without the rules that depend on libtorch, since it runs on {max(others)}"
+            yield Limit(DEPENDS_ON_LIBTORCH, words)
         if self._device != "cpu":
             words = f"on {self._device}, without shared parameters and bfloat16 gradients"
             yield Limit(UNDEFINED_ON_CUDA, words)
 
 
-def _is_another(version: str) -> bool:
-    return version[:1].isdigit() and not version.startswith("2.10.")
+def _differ(version: str, other: str) -> bool:
+    are_known = version[:1].isdigit() and other[:1].isdigit()
+    return are_known and version.split(".")[:2] != other.split(".")[:2]

@@ -52,7 +52,7 @@ class Sighting:
     def harms(self) -> set[Hashable]:
         """What other symptoms of the same fault would have in common with this one."""
         symptom, is_rounding = self.symptom, self.symptom.how == "rounding"
-        if symptom.field in ("parameters", "gradients"):
+        if symptom.field in ("parameters", "gradients", "optimizer"):
             return {("tensors", is_rounding, self.act)}
         if symptom.field not in ("scale", "state"):
             return {symptom.what}

@@ -18,6 +18,15 @@ from parity_tests.protocol.features import Feature
 from parity_tests.protocol.world import World
 from python_ref.state.scaler import float32
 
+# Where the first differs, it says nothing new if one of the others differs too.
+SAID_BY = {
+    "gradients": ("parameters",),
+    "state": ("scale",),
+    "optimizer": ("parameters", "gradients"),
+    "buffer": ("parameters", "gradients"),
+}
+_OF_THE_OPTIMIZER = ("steps", "stepped_on", "optimizer_state")
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -40,10 +49,13 @@ def fresh_differences(
     fresh, blind = [], 0
     world, saved_wrongly = World(), False
     wrong: dict[str, Difference] = {}
+    ever_wrong: dict[str, Difference] = {}
     spoiled: set[Feature] = set()  # the scaler or autocast, whose hidden state may differ by now
     for index, op in enumerate(trial.program if differences else ()):
         parts = _parts_used_by(op)
-        new = [d for d in by_call.get(index, []) if d.path not in wrong]
+        # A saved value that was wrong before only comes into sight again at these.
+        old = ever_wrong if isinstance(op, ops.WatchOp) else wrong
+        new = [d for d in by_call.get(index, []) if d.path not in old]
         reads_wrong = any(path in wrong for path in _tensors_read_by(op, world))
         if parts & spoiled or reads_wrong or (saved_wrongly and isinstance(op, ops.Restore)):
             spoiled |= parts
@@ -51,9 +63,12 @@ def fresh_differences(
         elif new and not _follows_from_the_state(op, wrong):
             fresh.append(new)
         wrong = {difference.path: difference for difference in by_call.get(index, [])}
+        ever_wrong |= wrong
         if isinstance(op, ops.Save):
             saved_wrongly = any(path.startswith("state.") for path in wrong)
-        if "rejected" in wrong or (isinstance(op, ops.Forward) and new):
+        if ("rejected" in wrong and not isinstance(op, ops.RunOperator)) or (
+            isinstance(op, ops.Forward) and new
+        ):
             spoiled |= parts
         # A step that only one side took: the update will follow from what each has found.
         if "scale" in wrong or any(_is_a_skip(difference, trial) for difference in new):
@@ -67,14 +82,15 @@ def fresh_differences(
 def symptoms_in(op: ops.Op, fresh: Sequence[Difference]) -> dict[Symptom, list[Difference]]:
     """A call that only one side rejects has that symptom alone."""
     found: dict[Symptom, list[Difference]] = {}
+    call = op.operator if isinstance(op, ops.RunOperator) else op.kind
     for difference in fresh:
         if difference.path == "rejected":
-            return {Symptom(op.kind, "rejects" if difference.got else "accepts"): list(fresh)}
+            return {Symptom(call, "rejects" if difference.got else "accepts"): list(fresh)}
     for what, group in groupby(fresh, _what):
         differences = list(group)
         # A weight is off by what its gradient is.
         numbers = [d for d in fresh if _what(d) == "gradients"] if what == "parameters" else []
-        symptom = Symptom(op.kind, what, _how(numbers or differences))
+        symptom = Symptom(call, what, _how(numbers or differences))
         found.setdefault(symptom, []).extend(differences)
     return found
 
@@ -82,12 +98,16 @@ def symptoms_in(op: ops.Op, fresh: Sequence[Difference]) -> dict[Symptom, list[D
 def independent(symptoms: Sequence[Symptom]) -> Iterator[Symptom]:
     """Without those that say again what another of the same call says."""
     fields = {symptom.field for symptom in symptoms}
-    repeats = {"gradients": "parameters", "state": "scale"}
-    return (symptom for symptom in symptoms if repeats.get(symptom.field) not in fields)
+    return (symptom for symptom in symptoms if fields.isdisjoint(SAID_BY.get(symptom.field, ())))
+
+
+def field_of(path: str) -> str:
+    field = path.partition(".")[0]
+    return "optimizer" if field in _OF_THE_OPTIMIZER else field
 
 
 def _what(difference: Difference) -> str:
-    field, _, key = difference.path.partition(".")
+    field, key = field_of(difference.path), difference.path.partition(".")[2]
     if field == "autocast":
         return f"{field}.{key.removeprefix('cpu_').removeprefix('cuda_')}"
     return "state.missing" if field == "state" and difference.got is None else field
@@ -95,6 +115,8 @@ def _what(difference: Difference) -> str:
 
 def _is_a_skip(difference: Difference, trial: Trial) -> bool:
     field, _, name = difference.path.partition(".")
+    if field == "steps":
+        return True
     if field != "parameters" or not isinstance(trial.program[difference.index], ops.Step):
         return False
     before = trial.expected[difference.index - 1].parameters.get(name)
@@ -102,18 +124,22 @@ def _is_a_skip(difference: Difference, trial: Trial) -> bool:
 
 
 def _parts_used_by(op: ops.Op) -> set[Feature]:
-    if isinstance(op, ops.Forward | ops.BackwardLoss):
+    if isinstance(op, ops.Forward | ops.BackwardLoss | ops.Repeat):
         return {Feature.SCALER, Feature.AUTOCAST}
-    if isinstance(op, ops.NewScaler | ops.ScalerOp):
+    if isinstance(op, ops.NewScaler | ops.ScalerOp | ops.WatchOp):
         return {Feature.SCALER}
     return (
-        {Feature.AUTOCAST} if isinstance(op, ops.RegionOp | ops.Probe | ops.SwitchThread) else set()
+        {Feature.AUTOCAST}
+        if isinstance(op, ops.RegionOp | ops.Probe | ops.RunOperator | ops.SwitchThread)
+        else set()
     )
 
 
 def _tensors_read_by(op: ops.Op, world: World) -> list[str]:
     if isinstance(op, ops.Step | ops.Unscale):
-        return [f"gradients.{name}" for name in world.held_by(op.optimizer)]
+        held = world.held_by(op.optimizer)
+        states = (f"optimizer_state.{op.optimizer}.{name}.momentum_buffer" for name in held)
+        return [*states, *(f"gradients.{name}" for name in held)]
     if isinstance(op, ops.Probe | ops.Forward):
         return [f"parameters.{name}" for name in world.parameters]
     return []

@@ -62,3 +62,10 @@ class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
     output: Output | None = None
     unreadable: list[str] = []  # `scale` or `state`, if asking for it threw
     message: str = ""  # shown, never compared
+    steps: dict[str, int] = {}  # how often each optimizer was stepped during this call
+    stepped_on: dict[str, list[float]] = {}  # the gradients that those steps met
+    optimizer_state: dict[str, list[float]] = {}
+    buffer: list[float] | None = None
+    loss_changed: bool = False
+    dtypes: str | None = None  # of an operator's results
+    memory: dict[str, int] = {}  # by what is counted

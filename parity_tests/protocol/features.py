@@ -20,17 +20,29 @@ class Feature(StrEnum):
     FLOAT64 = "float64"
     STRIDED = "strided"
     SPARSE = "sparse"
+    STEPS = "steps"
+    FUSED = "fused"
+    SCALERS = "scalers"
+    ALIASES = "aliases"
+    UNREAD = "unread"
+    REPEAT = "repeat"
+    SURROUNDINGS = "surroundings"
+    MEMORY = "memory"
     AUTOCAST = "autocast"
     CUDA_REGIONS = "cuda-regions"
     PROBES = "probes"
     THREADS = "threads"
     MODEL = "model"
+    OPERATORS = "operators"
 
 
 # An adapter that owns the tensors offers these for any port that has the part.
 WITH_A_SCALER = frozenset({
     Feature.SCALER, Feature.SCALE_OUTPUT, Feature.PARAMETERS, Feature.OPTIMIZERS,
     Feature.SET_GRADIENT, Feature.FLOAT16, Feature.BFLOAT16, Feature.FLOAT64, Feature.STRIDED,
-    Feature.SPARSE,
+    Feature.SPARSE, Feature.STEPS, Feature.SCALERS, Feature.ALIASES, Feature.UNREAD,
 })  # fmt: skip
-WITH_AUTOCAST = frozenset({Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS})
+WITH_AUTOCAST = frozenset(
+    {Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS, Feature.OPERATORS}
+)
+WITH_EITHER = frozenset({Feature.REPEAT, Feature.SURROUNDINGS, Feature.MEMORY})

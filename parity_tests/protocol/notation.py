@@ -8,16 +8,24 @@ from msgspec.structs import asdict, fields
 
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
+from parity_tests.protocol.operands import Operand
 from python_ref.state.scaler import FLOAT32_MAX
 
 _LONGEST_LIST = 8
 ABSENT = "absent"
+_WHOLE = ("rejected", "scale", "buffer", "dtypes")
+_IN_PARTS = (
+    "parameters", "gradients", "state", "autocast", "output", "steps", "stepped_on",
+    "optimizer_state",
+)  # fmt: skip
 
 
 def call(op: ops.Op) -> str:
     """As a Python call, without the arguments that are at their defaults."""
     if isinstance(op, ops.Backward) and list(op.gradients) == [ops.PARAMETER]:
         return f"backward(gradients={_value(op.gradients[ops.PARAMETER])})"
+    if isinstance(op, ops.RunOperator):
+        return f"{op.operator}({_joined(list(map(_value, op.arguments)))})"
     given = ((field, getattr(op, field.name)) for field in fields(op))
     arguments = [
         f"{field.name}={_value(value)}" for field, value in given if value != field.default
@@ -28,8 +36,9 @@ def call(op: ops.Op) -> str:
 
 def values_in(seen: Observation) -> dict[str, object]:
     """All that is compared, by its path, such as `scale` or `gradients.p`."""
-    values: dict[str, object] = {"rejected": seen.rejected, "scale": seen.scale}
-    for field in ("parameters", "gradients", "state", "autocast", "output"):
+    values: dict[str, object] = {field: getattr(seen, field) for field in _WHOLE}
+    values["loss_changed"] = seen.loss_changed or None
+    for field in _IN_PARTS:
         if part := getattr(seen, field):
             items = part if isinstance(part, dict) else asdict(part)
             values |= {f"{field}.{key}": value for key, value in items.items()}
@@ -61,6 +70,10 @@ def with_bits(text: str) -> str:
 
 
 def _value(value: object) -> str:
+    if isinstance(value, Operand):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, ops.Op):
+        return call(value)
     if isinstance(value, dict):
         return "{" + _joined([f"{key}: {_value(item)}" for key, item in value.items()]) + "}"
     if isinstance(value, list | tuple):

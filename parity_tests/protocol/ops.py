@@ -6,6 +6,7 @@ from typing import Literal, assert_never
 import msgspec
 
 from parity_tests.protocol.features import Feature
+from parity_tests.protocol.operands import Argument
 
 Dtype = Literal["float16", "bfloat16", "float32", "float64", "int64", "int8", "float8_e4m3fn"]
 ParameterDtype = Literal["float16", "bfloat16", "float32", "float64"]
@@ -129,6 +130,18 @@ class Restore(Call, frozen=True):
     """Loads what `save` kept."""
 
 
+class SwitchScaler(Call, frozen=True):
+    """Moves to the other of two scalers, which takes the following calls. Both stay alive."""
+
+
+class StopReading(Call, frozen=True):
+    """From here on, the scaler is not asked for its scale or its state, as in real training."""
+
+
+class Read(Call, frozen=True):
+    """Asks the scaler for its scale and its state, and does so again after every later call."""
+
+
 # Parameters and optimizers
 
 
@@ -168,6 +181,18 @@ class ReplaceOptimizer(Call, frozen=True):
     """Drops the optimizer, and makes another over the same groups."""
 
     optimizer: str = OPTIMIZER
+
+
+class NewOptimizer(Call, frozen=True):
+    """As `replace_optimizer`, but of this kind. A momentum is always a half, which is exact."""
+
+    optimizer: str = OPTIMIZER
+    momentum: bool = False
+    fused: bool = False
+
+
+class ShareBuffer(Call, frozen=True):
+    """Copies the dense float32 gradients into one buffer, and makes each a view of it."""
 
 
 class CollectGarbage(Call, frozen=True):
@@ -228,6 +253,14 @@ class SwitchThread(Call, frozen=True):
     """Moves to the other of two threads, which makes the following calls."""
 
 
+class RunOperator(Call, frozen=True):
+    """Calls one of libtorch's operators on new tensors, and gives the dtypes of its results."""
+
+    operator: str
+    arguments: tuple[Argument, ...]
+    device: Device = "cpu"
+
+
 # Both together
 
 
@@ -242,16 +275,35 @@ class BackwardLoss(Call, frozen=True):
     """A scaled backward pass of the loss that `forward` kept."""
 
 
+class Repeat(Call, frozen=True):
+    """Makes these calls so many times, with no answers between. It goes on past a rejection."""
+
+    times: int
+    calls: "tuple[Op, ...]"
+
+
+class LookAround(Call, frozen=True):
+    """Outputs a random number, and some settings of libtorch that no port should touch."""
+
+
+class CountMemory(Call, frozen=True):
+    """Counts what is alive. The counts are not compared with the oracle's, but must not grow."""
+
+
 ScalerOp = (
     Backward | BackwardLoss | Step | Update | Unscale | UpdateTo | Scale
     | SetGrowthFactor | SetBackoffFactor | SetGrowthInterval | GetSettings | Load | Save | Restore
 )  # fmt: skip
 TensorOp = (
     AddParameters | SetGradient | ClearGradient | ZeroGrad | ReplaceParameter | ReplaceOptimizer
-    | Bump
+    | NewOptimizer | ShareBuffer | Bump
 )  # fmt: skip
 RegionOp = Enter | Prepare | Exit | SetFlags | ClearCache
-Op = NewScaler | ScalerOp | TensorOp | RegionOp | Probe | Forward | SwitchThread | CollectGarbage
+WatchOp = SwitchScaler | StopReading | Read
+Op = (
+    NewScaler | ScalerOp | WatchOp | TensorOp | RegionOp | Probe | RunOperator | Forward
+    | SwitchThread | CollectGarbage | Repeat | LookAround | CountMemory
+)  # fmt: skip
 Request = Hello | Reset | Op
 Program = list[Op]
 
@@ -297,6 +349,22 @@ def needs(op: Op) -> set[Feature]:
             return {Feature.AUTOCAST, Feature.THREADS}
         case Forward() | BackwardLoss():
             return {Feature.SCALER, Feature.AUTOCAST, Feature.MODEL}
+        case NewOptimizer():
+            return {Feature.STEPS, Feature.FUSED} if op.fused else {Feature.STEPS}
+        case SwitchScaler():
+            return {Feature.SCALERS}
+        case ShareBuffer():
+            return {Feature.ALIASES}
+        case StopReading() | Read():
+            return {Feature.UNREAD}
+        case RunOperator():
+            return {Feature.OPERATORS}
+        case Repeat():
+            return {Feature.REPEAT} | needs_of(list(op.calls))
+        case LookAround():
+            return {Feature.SURROUNDINGS}
+        case CountMemory():
+            return {Feature.MEMORY}
         case _:
             assert_never(op)
 

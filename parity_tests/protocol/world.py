@@ -4,16 +4,20 @@ An op makes sense if every port can be held to torch's answer. Calls that torch 
 on things that do not exist, and those where torch's behaviour is an accident, do not.
 """
 
+import copy
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from parity_tests.protocol import ops
+from parity_tests.protocol.operands import in_dtypes, operands_in
+from parity_tests.protocol.operator_samples import NEVER_RUN, SAMPLES
 from python_ref.state.scaler import FLOAT32_MAX
 
 LARGEST_COUNT = 2**31 - 1
 LARGEST_TRACKER = 2**30  # far from where an int32 would wrap
 LARGEST_TENSOR = 200_000
+MOST_REPEATED = 10_000  # calls in one op, so that its answer comes in time
 
 
 @dataclass
@@ -44,11 +48,17 @@ class World:
     def __init__(self) -> None:
         self.parameters = {ops.PARAMETER: Parameter()}
         self.optimizers = {ops.OPTIMIZER: [[ops.PARAMETER]]}
-        self.scaler: ops.NewScaler | None = None
-        self.thread = 0
+        self.kinds: dict[str, ops.NewOptimizer] = {}  # of the optimizers that are not plain
+        self.thread = self.slot = 0
+        self.is_read = True
+        self._scalers: list[ops.NewScaler | None] = [None, None]
         self._depths = [0, 0]
         self._has_saved = False
         self._has_loss = False
+
+    @property
+    def scaler(self) -> ops.NewScaler | None:
+        return self._scalers[self.slot]
 
     @property
     def depth(self) -> int:
@@ -74,8 +84,18 @@ class World:
         match op:
             case ops.Backward():
                 return self._objection_to_backward(op)
-            case ops.Step() | ops.Unscale() | ops.ReplaceOptimizer():
-                return None if op.optimizer in self.optimizers else "there is no such optimizer"
+            case ops.Step() | ops.Unscale() | ops.ReplaceOptimizer() | ops.NewOptimizer() if (
+                op.optimizer not in self.optimizers
+            ):
+                return "there is no such optimizer"
+            case ops.Step() if op.optimizer in self.kinds and any(
+                self.parameters[name].layout == "sparse" for name in self.held_by(op.optimizer)
+            ):
+                return "only a plain optimizer takes sparse gradients"
+            case ops.Repeat():
+                return self._objection_to_repeating(op)
+            case ops.RunOperator() if not _is_a_sample(op):
+                return "these are not the operator's sample arguments"
             case ops.NewScaler():
                 return _out_of_range(op.init_scale, op.growth_interval)
             case ops.Load():
@@ -111,7 +131,18 @@ class World:
     def take(self, op: ops.Op) -> None:
         match op:
             case ops.NewScaler() if is_accepted(op):
-                self.scaler = op
+                self._scalers[self.slot] = op
+            case ops.SwitchScaler():
+                self.slot = 1 - self.slot
+            case ops.StopReading() | ops.Read():
+                self.is_read = isinstance(op, ops.Read)
+            case ops.NewOptimizer() | ops.ReplaceOptimizer():
+                self.kinds.pop(op.optimizer, None)
+                if isinstance(op, ops.NewOptimizer) and (op.momentum or op.fused):
+                    self.kinds[op.optimizer] = op
+            case ops.Repeat():
+                for call in op.calls:
+                    self.take(call)
             case ops.AddParameters():
                 for name in op.names:
                     self.parameters.setdefault(name, Parameter(op.dtype, op.shape, op.frozen))
@@ -146,6 +177,19 @@ class World:
                 return f"{name} is missing, frozen, sparse or of another size"
         return None if op.gradients else "there are no gradients"
 
+    def _objection_to_repeating(self, op: ops.Repeat) -> str | None:
+        if not self.is_read or not 0 < op.times * len(op.calls) <= MOST_REPEATED:
+            return f"it must make 1 to {MOST_REPEATED} calls, and be read"
+        if not all(isinstance(call, _REPEATABLE) for call in op.calls):
+            return "only the calls of a training step can be repeated"
+        ahead = copy.deepcopy(self)
+        if not all(map(ahead.admit, op.calls * 2)) or ahead.depth != self.depth:
+            return "its calls cannot come one after the other, or leave a region open"
+        stepping = [
+            call for call in op.calls if isinstance(call, ops.Step | ops.Unscale | ops.Update)
+        ]
+        return None if stepping[-1:] in ([], [ops.Update()]) else "it must end its iteration"
+
     def _objection_to_adding(self, op: ops.AddParameters) -> str | None:
         if not op.names or op.group < 0 or min(op.shape, default=0) < 0:
             return "it needs names, and a group and a shape that are not negative"
@@ -157,6 +201,10 @@ class World:
         return None
 
 
+_REPEATABLE = (
+    ops.ZeroGrad, ops.Backward, ops.Unscale, ops.Step, ops.Update, ops.Read, ops.Enter, ops.Exit,
+    ops.Probe,
+)  # fmt: skip
 _SPOILS_THE_LOSS = (ops.BackwardLoss, ops.Step, ops.Bump, ops.ReplaceParameter, ops.SetGradient)
 
 
@@ -180,6 +228,15 @@ def _out_of_range(scale: float, interval: int = 0, tracker: int = 0) -> str | No
     if abs(interval) > LARGEST_COUNT or abs(tracker) > LARGEST_TRACKER:
         return "the interval or the tracker is too large"
     return None
+
+
+def _is_a_sample(op: ops.RunOperator) -> bool:
+    """Anything else could make libtorch crash, or read and write files."""
+    if op.operator not in SAMPLES or op.operator in NEVER_RUN:
+        return False
+    sample = SAMPLES[op.operator]
+    floats = [o.dtype for o in operands_in(op.arguments) if "float" in o.dtype] or ["float32"]
+    return op.arguments == in_dtypes(sample, floats[0], floats[-1])
 
 
 def _fits(op: ops.SetGradient, parameter: Parameter) -> bool:

@@ -8,8 +8,8 @@ import msgspec
 # The worst first, in both.
 Status = Literal["failed", "could not run", "known", "left out", "passed"]
 Harm = Literal[
-    "weights", "scale", "gradients", "output", "autocast", "saved state", "expectation",
-    "rejection", "breakdown",
+    "weights", "optimizer", "scale", "leak", "gradients", "loss", "output", "autocast",
+    "saved state", "expectation", "rejection", "breakdown",
 ]  # fmt: skip
 Kind = Literal["divergence", "breakdown"]
 
@@ -59,6 +59,7 @@ class Fault(msgspec.Struct, frozen=True):
 
     shortest: Finding  # of the most harmful
     seen_in: list[str]
+    operators: list[str]  # all that it was seen at, if it is about those
 
 
 def status_of(findings: list[Finding]) -> Status:
@@ -70,7 +71,7 @@ def status_of(findings: list[Finding]) -> Status:
 def merged(of_each_port: Iterable[Outcome]) -> Outcome:
     outcomes = list(of_each_port)
     return msgspec.structs.replace(
-        min(outcomes, key=lambda outcome: get_args(Status).index(outcome.status)),
+        min(outcomes, key=lambda o: (get_args(Status).index(o.status), not o.reason)),
         compared=min(outcome.compared for outcome in outcomes),
         findings=[finding for outcome in outcomes for finding in outcome.findings],
     )
@@ -82,14 +83,18 @@ def faults_in(outcomes: Iterable[Outcome]) -> list[Fault]:
     for outcome in outcomes:
         for finding in outcome.findings:
             groups.setdefault((finding.subject, finding.cause), []).append((finding, outcome.name))
-    faults = [
-        Fault(
-            min((f for f, _ in group), key=lambda f: (not f.is_typical, _rank(f))),
-            sorted({name for _, name in group}),
-        )
-        for group in groups.values()
-    ]
-    return sorted(faults, key=lambda f: (_rank(f.shortest)[0], -len(f.seen_in), _rank(f.shortest)))
+    faults = sorted(map(_fault, groups.values()), key=lambda fault: _rank(fault.shortest))
+    return sorted(faults, key=lambda fault: (_rank(fault.shortest)[0], -len(fault.seen_in)))
+
+
+def _fault(group: list[tuple[Finding, str]]) -> Fault:
+    findings = [finding for finding, _ in group]
+    at_operators = (f for f in findings if f.program and '"run_operator"' in f.program[-1])
+    return Fault(
+        min(findings, key=lambda finding: (not finding.is_typical, _rank(finding))),
+        sorted({name for _, name in group}),
+        sorted({finding.calls[-1].partition("(")[0] for finding in at_operators}),
+    )
 
 
 def _rank(finding: Finding) -> tuple[int, int, int, str]:

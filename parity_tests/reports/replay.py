@@ -58,7 +58,7 @@ def _calls_in(path: Path) -> list[Any]:
 
 
 def write_replays(findings: Iterable[Finding]) -> None:
-    for finding in findings:
+    for finding in (finding for finding in findings if finding.program):
         calls = ",\n".join(f"    {op}" for op in finding.program)
         head = f'  "format": "{FORMAT}",\n  "version": {VERSION},'
         path = Path(finding.replay_file)

@@ -106,6 +106,7 @@ class Report:
             | {
                 "program": [msgspec.Raw(op) for op in fault.shortest.program],
                 "seen_in": fault.seen_in,
+                "operators": fault.operators,
             }
             for fault in self.faults
         ]
@@ -138,9 +139,9 @@ class Report:
 
     @property
     def remarks(self) -> list[str]:
-        """What went wrong beside the faults, each reason once."""
-        bad = (o for o in self.outcomes if o.status in ("failed", "could not run"))
-        return list(dict.fromkeys(outcome.reason for outcome in bad if outcome.reason))
+        """What there is to say beside the faults, each thing once."""
+        said = (o for o in self.outcomes if o.status in ("failed", "could not run", "passed"))
+        return list(dict.fromkeys(outcome.reason for outcome in said if outcome.reason))
 
     def area_rows(self) -> list[list[str]]:
         areas: dict[str, Counter[Status]] = {}
@@ -167,6 +168,8 @@ class Report:
         excuses = [f"apart from {count(len(known), 'known failure')}"] if known else []
         if loose := sum(not outcome.is_pinned for outcome in known):
             excuses.append(f"{loose} not pinned, so they can change unseen: pin them with {_PIN}")
+        if any(outcome.status == "passed" and outcome.reason for outcome in self.outcomes):
+            excuses.append("free of leaks only inside the caller's PointerScope")
         if met := sum(outcome.met_known for outcome in self.outcomes):
             excuses.append(f"{count(met, 'random program')} compared only up to a known difference")
         return excuses

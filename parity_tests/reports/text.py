@@ -1,7 +1,7 @@
 """Findings and tables as text."""
 
 from collections.abc import Sequence
-from textwrap import indent
+from textwrap import fill, indent
 
 from parity_tests.reports.findings import Fault, Finding, Harm
 
@@ -9,7 +9,10 @@ _MOST_CALLS = 30
 _MOST_NAMES = 6
 _WORDS: dict[Harm, str] = {
     "weights": "Wrong weights",
+    "optimizer": "Wrong use of the optimizer",
     "scale": "Wrong scale",
+    "leak": "Leak",
+    "loss": "Changed loss",
     "gradients": "Wrong gradients",
     "output": "Wrong output",
     "autocast": "Wrong autocast state",
@@ -22,6 +25,8 @@ _WORDS: dict[Harm, str] = {
 
 def summary(finding: Finding) -> str:
     """What differs, at which call, and the rule."""
+    if not finding.calls:
+        return one_line(f"{_WORDS[finding.harm]}: {finding.headline}")
     call = finding.calls[-1].partition("(")[0]
     return one_line(f"{_WORDS[finding.harm]} at {call}(): {finding.rule or finding.headline}")
 
@@ -30,7 +35,10 @@ def fault_text(fault: Fault, *, replayable: bool) -> str:
     names = fault.seen_in[:_MOST_NAMES]
     more = len(fault.seen_in) - len(names)
     seen = f"Seen in: {', '.join(names)}{f' and {more} more' if more else ''}"
-    return f"{finding_text(fault.shortest, replayable=replayable)}\n    {one_line(seen)}"
+    lines = [finding_text(fault.shortest, replayable=replayable), f"    {one_line(seen)}"]
+    if len(fault.operators) > 1:
+        lines.append(indent(fill(f"Operators: {', '.join(fault.operators)}", 96), "    "))
+    return "\n".join(lines)
 
 
 def finding_text(finding: Finding, *, replayable: bool) -> str:

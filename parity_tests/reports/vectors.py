@@ -1,38 +1,84 @@
-"""The scaler's named cases with torch's answers, for ports that want no Python in their CI."""
+"""The named cases with torch's answers, for ports that want no Python in their CI."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import Case, cases_for, memory
+from parity_tests.cases.case import EDITION
 from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, MISUSE
 from parity_tests.errors import CouldNotRun
-from parity_tests.protocol import wire
+from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.features import Feature
 from parity_tests.subjects.oracle import Oracle
+from python_ref.state.operators import Rule, rules
 
-FILE_NAME, FORMAT, VERSION = "scaler.json", "amp-parity-vectors", 1
-_LONGEST_PROGRAM = 2**16  # bytes: the one case with a large tensor would triple the file
+FORMAT, VERSION = "amp-parity-vectors", 1
+FILES = ("scaler.json", "autocast.json", "operators.json", "memory.json")
+# The first would triple its file, and torch's answers to the second depend on the processor.
+_LEFT_OUT = ["overflow-is-found-in-a-large-tensor", "recurrent-layer-is-cast"]
+# The fields that each file's answers go without.
+_WITHOUT = {
+    "scaler.json": ["autocast"],
+    "autocast.json": [],
+    "operators.json": ["autocast", "parameters"],
+}
 
 
-def vectors_json(oracle: Oracle) -> bytes:
-    """One step on each line, so that a change reads well as a diff."""
+def vectors_of(oracle: Oracle) -> dict[str, bytes]:
+    """By the name of each file. One step is on each line, so that a change reads well as a diff."""
     version = oracle.greeting.torch_version
-    left_out = frozenset() if version.startswith("2.10.") else CHANGED_AFTER_TORCH_2_10
+    changed = frozenset() if version.startswith("2.10.") else CHANGED_AFTER_TORCH_2_10
     cases = [
         case
-        for case in CASES.values()
-        if Feature.AUTOCAST not in case.needs
-        and left_out.isdisjoint(case.about)
-        and len(wire.encode(case.program)) < _LONGEST_PROGRAM
+        for case in cases_for("cpu")
+        if changed.isdisjoint(case.about) and case.name not in (*_LEFT_OUT, memory.NO_LEAK.name)
     ]
-    answers = oracle.recall([case.program for case in cases])
-    head = {"format": FORMAT, "version": VERSION, "torch": version}
-    return _with_list(head, "cases", list(map(_vector, cases, answers))) + b"\n"
+    answers = dict(zip(cases, oracle.recall([case.program for case in cases]), strict=True))
+    head = {"format": FORMAT, "version": VERSION, "torch": version, "edition": EDITION}
+    files = {"memory.json": wire.encode(head | _memory()) + b"\n"}
+    for file, without in _WITHOUT.items():
+        more = {
+            "without": without,
+            "left_out": _LEFT_OUT,
+            **(_tables() if "operators" in file else {}),
+        }
+        own = [_vector(case, answers[case], without) for case in cases if _file_of(case) == file]
+        files[file] = _with_list(head | more, "cases", own) + b"\n"
+    return files
 
 
-def _vector(case: Case, answers: Sequence[Observation]) -> bytes:
+def _file_of(case: Case) -> str:
+    if Feature.OPERATORS in case.needs:
+        return "operators.json"
+    return "autocast.json" if Feature.AUTOCAST in case.needs else "scaler.json"
+
+
+def _tables() -> dict[str, object]:
+    return {
+        device: {
+            rule.value: [o for o, its in rules(device).items() if its is rule] for rule in Rule
+        }
+        for device in ("cpu", "cuda")
+    }
+
+
+def _memory() -> dict[str, Any]:
+    def calls(program: ops.Program) -> list[object]:
+        return [{"request": op, "needs": sorted(ops.needs(op))} for op in program]
+
+    named = [
+        {"request": op, "needs": sorted(ops.needs(op)), "name": name}
+        for op, name in memory.named(memory.LOOP)
+    ]
+    case = {"name": memory.NO_LEAK.name, "rule": memory.NO_LEAK.rule}
+    lengths = {"rounds": memory.ROUNDS, "windows": memory.WINDOWS}
+    return case | lengths | {"set_up": calls(memory.SET_UP), "loop": named}
+
+
+def _vector(case: Case, answers: Sequence[Observation], without: list[str]) -> bytes:
     if case.first_surprise(answers):
         raise CouldNotRun(f"torch itself does not do what {case.name} says.")
     head = {
@@ -40,11 +86,14 @@ def _vector(case: Case, answers: Sequence[Observation]) -> bytes:
         "rule": case.rule,
         "level": "core" if MISUSE.isdisjoint(case.about) else "misuse",
         "needs": sorted(case.needs),
+        "edition": case.edition,
     }
-    steps = [
-        wire.encode({"request": op, "answer": replace(answer, autocast=None, message="")})
-        for op, answer in zip(case.program, answers, strict=True)
-    ]
+    steps = []
+    for op, answer in zip(case.program, answers, strict=True):
+        kept = {
+            k: v for k, v in msgspec.to_builtins(answer).items() if k not in ("message", *without)
+        }
+        steps.append(wire.encode({"request": op, "answer": kept, "text": notation.call(op)}))
     return _with_list(head, "steps", steps)
 
 

@@ -13,8 +13,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from msgspec.structs import astuple, replace
 
+from parity_tests.cases.case import iteration
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
+from parity_tests.protocol.operands import OperandDtype, in_dtypes
+from parity_tests.protocol.operator_samples import SAMPLES
 from parity_tests.protocol.world import World
 from parity_tests.search import values
 from parity_tests.search.values import Ending, Gradients, choices, endings, one_in
@@ -60,6 +63,10 @@ _entries = st.builds(
 _low_precision: st.SearchStrategy[Literal["float16", "bfloat16"]] = st.sampled_from(
     ["float16", "bfloat16"]
 )
+_optimizers = st.builds(ops.NewOptimizer, momentum=one_in(3), fused=one_in(4))
+_operand_dtypes = st.sampled_from(["float32", "float32", "float16", "bfloat16"])
+# The cases have all operators. Here they meet nested regions, and other threads.
+_COMMON_OPERATORS = ["linear", "conv1d", "scaled_dot_product_attention", "mse_loss", "cat", "relu"]
 _mostly_none = st.sampled_from([*[None] * 28, *range(7)])  # or else one of the parameters
 _MOST_PARAMETERS = 7
 
@@ -80,6 +87,7 @@ class ProgramMachine(RuleBasedStateMachine):
         )
 
     def teardown(self) -> None:
+        self.emit(*[ops.Read()] * (not self.world.is_read), ops.LookAround())
         self._deliver(self._program)
 
     def parameter(self, choice: int) -> str:
@@ -96,9 +104,20 @@ class ProgramMachine(RuleBasedStateMachine):
 
 
 class ScalerMachine(ProgramMachine):
-    @initialize(scaler=_new_scalers, additions=st.lists(_additions, max_size=4))
-    def set_up(self, scaler: ops.NewScaler, additions: list[ops.AddParameters]) -> None:
-        self.emit(scaler)
+    @initialize(
+        scaler=_new_scalers,
+        additions=st.lists(_additions, max_size=4),
+        kind=_optimizers,
+        is_unread=one_in(5),
+    )
+    def set_up(
+        self,
+        scaler: ops.NewScaler,
+        additions: list[ops.AddParameters],
+        kind: ops.NewOptimizer,
+        is_unread: bool,
+    ) -> None:
+        self.emit(*[ops.StopReading()] * is_unread, scaler, kind)
         if self.world.scaler is None:
             self.emit(ops.NewScaler(scaler.init_scale, growth_interval=scaler.growth_interval))
         for addition in additions:
@@ -203,12 +222,31 @@ class ScalerMachine(ProgramMachine):
             name = f"q{count}" if shared is None else self.parameter(shared)
             self.emit(replace(addition, names=[name]))
 
-    @rule(choice=choices, change=st.integers(0, 3))
-    def change_the_optimizer(self, choice: int, change: int) -> None:
+    @rule(scaler=_new_scalers)
+    def switch_scaler(self, scaler: ops.NewScaler) -> None:
+        self.emit(ops.SwitchScaler())
+        if self.world.scaler is None:
+            self.emit(scaler)
+        if self.world.scaler is None:
+            self.emit(ops.SwitchScaler())
+
+    @rule(times=st.sampled_from([2, 5, 12]), gradient=st.sampled_from([0.25, 0.25, math.inf]))
+    def repeat(self, times: int, gradient: float) -> None:
+        self.emit(ops.Repeat(times, tuple(iteration(gradient))))
+
+    @rule(gradients=values.gradients, ending=endings)
+    def iteration_in_one_buffer(self, gradients: Gradients, ending: Ending) -> None:
+        self.backward(gradients, spared=None)
+        self.emit(ops.ShareBuffer())
+        self.finish_iteration(ending)
+
+    @rule(choice=choices, change=st.integers(0, 4), kind=_optimizers)
+    def change_the_optimizer(self, choice: int, change: int, kind: ops.NewOptimizer) -> None:
         name = self.parameter(choice)
         changes: list[ops.Op] = [
             ops.ReplaceParameter(name),
             ops.ReplaceOptimizer(self.optimizer(choice)),
+            replace(kind, optimizer=self.optimizer(choice)),
             ops.ClearGradient(name),
             ops.ZeroGrad(),
         ]
@@ -258,6 +296,12 @@ class AutocastMachine(ProgramMachine):
     def go_behind_its_back(self, call: ops.Op) -> None:
         self.emit(call)
 
+    @rule(
+        operator=st.sampled_from(_COMMON_OPERATORS), first=_operand_dtypes, others=_operand_dtypes
+    )
+    def run_operator(self, operator: str, first: OperandDtype, others: OperandDtype) -> None:
+        self.emit(ops.RunOperator(operator, in_dtypes(SAMPLES[operator], first, others)))
+
     @rule()
     def switch_thread(self) -> None:
         self.emit(ops.SwitchThread())
@@ -293,11 +337,20 @@ class ModelMachine(ProgramMachine):
         factors=st.sampled_from([(2.0, 0.5), (1.1, 0.3), (16.0, 0.125)]),
         interval=st.integers(1, 4),
         second=st.sampled_from("ab"),
+        kind=_optimizers,
+        is_unread=one_in(3),
     )
     def set_up(
-        self, scale: float, factors: tuple[float, float], interval: int, second: str
+        self,
+        scale: float,
+        factors: tuple[float, float],
+        interval: int,
+        second: str,
+        kind: ops.NewOptimizer,
+        is_unread: bool,
     ) -> None:
         self.emit(ops.NewScaler(scale, *factors, interval), ops.AddParameters(["q"], second))
+        self.emit(kind, *[ops.StopReading()] * is_unread)
 
     @rule(
         dtype=st.sampled_from(["float16", "float16", "bfloat16"]),

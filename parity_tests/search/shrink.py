@@ -29,6 +29,12 @@ class Example(Protocol):
 E = TypeVar("E", bound=Example)
 
 
+def cost(program: ops.Program) -> int:
+    """In ops, of which one on large tensors counts as many."""
+    repeated = sum(op.times * len(op.calls) for op in program if isinstance(op, ops.Repeat))
+    return len(wire.encode(program)) // 50 + repeated // 2
+
+
 class Shrinker(Generic[E]):
     def __init__(
         self, start: E, first_alike: Callable[[E, list[ops.Program]], E | None], budget: int
@@ -38,6 +44,7 @@ class Shrinker(Generic[E]):
         self._tried: set[bytes] = set()
 
     def run(self) -> E:
+        self._exhaust(simplify.with_one_operator)
         start = None
         while start is not self._best:
             start = self._best
@@ -55,14 +62,13 @@ class Shrinker(Generic[E]):
     def _exhaust(self, simpler: Callable[[ops.Program], Iterator[ops.Program]]) -> None:
         candidates = self._untried(simpler(self._best.program))
         while self.budget > 0 and (batch := list(islice(candidates, _BATCH))):
-            texts = list(map(wire.encode, batch))
-            self.budget -= sum(map(len, texts)) // 50  # an op on large tensors counts as many
+            self.budget -= sum(map(cost, batch))
             if found := self._first_alike(self._best, batch):
                 self._tried.add(wire.encode(self._best.program))
                 self._best = found
                 candidates = self._untried(simpler(found.program))
             else:
-                self._tried.update(texts)
+                self._tried.update(map(wire.encode, batch))
 
     def _untried(self, candidates: Iterator[ops.Program]) -> Iterator[ops.Program]:
         own = wire.encode(self._best.program)

@@ -21,7 +21,7 @@ def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Ite
             continue
         values: Any = (state.scale, state.growth_factor, state.backoff_factor)
         interval, tracker = state.growth_interval or 0, state.growth_tracker or 0
-        setup = [op for op in program[:end] if isinstance(op, ops.AddParameters)]
+        setup = [op for op in program[:end] if isinstance(op, ops.AddParameters | ops.NewOptimizer)]
         start = ops.NewScaler(values[0], values[1], values[2], interval - tracker)
         rest = program[end + 1 :]
         if isinstance(program[-1], ops.Update):
@@ -51,6 +51,21 @@ def with_a_plain_scale(
         for op in program
     ):
         yield list(map(rewritten, program, expected))
+
+
+def with_one_operator(program: ops.Program) -> Iterator[ops.Program]:
+    yield [op for op in program[:-1] if not isinstance(op, ops.RunOperator)] + program[-1:]
+
+
+def with_every_call_read(program: ops.Program) -> ops.Program:
+    """But for a long repetition, which is easier to read as it is."""
+    calls: ops.Program = []
+    for op in program:
+        if isinstance(op, ops.Repeat) and op.times * len(op.calls) <= 200:
+            calls += op.calls * op.times
+        elif not isinstance(op, ops.StopReading):
+            calls.append(op)
+    return calls
 
 
 def shortened(program: ops.Program, width: int) -> Iterator[ops.Program]:
@@ -130,6 +145,8 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
             yield from (replace(op, values=[value]) for value in op.values)
         case ops.BackwardLoss():
             yield from (ops.Backward({ops.PARAMETER: [value]}) for value in (1.0, math.inf))
+        case ops.Repeat():
+            yield from (replace(op, times=times) for times in (1, op.times // 2))
         case ops.Forward():
             yield ops.Probe()
         case ops.Unscale():
@@ -158,10 +175,10 @@ def _plainer_values(values: list[float]) -> Iterator[list[float]]:
 
 
 _MOVES_THE_SCALER = (
-    ops.Update, ops.UpdateTo, ops.Load, ops.Restore, ops.NewScaler,
+    ops.Update, ops.UpdateTo, ops.Load, ops.Restore, ops.NewScaler, ops.Repeat,
     ops.SetGrowthFactor, ops.SetBackoffFactor, ops.SetGrowthInterval,
 )  # fmt: skip
-_PAIRED = (ops.Enter, ops.Exit, ops.SwitchThread)
+_PAIRED = (ops.Enter, ops.Exit, ops.SwitchThread, ops.SwitchScaler)
 
 
 def _sets_gradients(op: ops.Op) -> bool:

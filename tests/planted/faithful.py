@@ -92,10 +92,26 @@ class GradScaler:
     def skipped(self, optimizer):
         pass
 
+    def hand_over(self, optimizer, scale, found):
+        optimizer.grad_scale, optimizer.found_inf = scale, torch.tensor(float(found))
+        optimizer.step()
+        del optimizer.grad_scale, optimizer.found_inf
+
+    def step_fused(self, optimizer):
+        is_scaled = optimizer not in self.stages
+        if is_scaled and (gradients := self.gradients(optimizer)):
+            self.note(optimizer, any(map(self.overflowed, gradients)))
+        self.stages[optimizer] = "stepped"
+        scale = torch.tensor(self.value) if is_scaled else None
+        self.hand_over(optimizer, scale, self.skips(optimizer))
+
     def step(self, optimizer):
         if self.enabled:
             self.require("started", self.started)
             self.require("one step", self.stages.get(optimizer) != "stepped")
+            if getattr(optimizer, "_step_supports_amp_scaling", False):
+                self.step_fused(optimizer)
+                return
             if optimizer not in self.stages:
                 self.unscale_(optimizer)
             self.require("gradients", optimizer in self.flags)

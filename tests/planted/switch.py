@@ -2,13 +2,13 @@
 
 import os
 from functools import cache
-from pathlib import Path
 
-from tests.planted import faithful, invented, published
+from tests.planted import faithful, invented, published, ruinous
 from tests.planted.regressions import REGRESSIONS
 
-FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS}
+FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS + ruinous.FAULTS}
 _ALL = FAULTS | {change.name: change for _, change in REGRESSIONS}
+_ALL |= {right.name: right for right in ruinous.RIGHT}
 
 
 @cache
@@ -19,7 +19,8 @@ def _with(names, part):
 
 
 def _planted(part):
-    return _with(Path(os.environ["PLANTED"]).read_text(), part)
+    with open(os.environ["PLANTED"], "rb", buffering=0) as switch:  # noqa: PTH123 (for speed)
+        return _with(switch.read().decode(), part)
 
 
 def GradScaler(device, **settings):

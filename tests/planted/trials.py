@@ -7,20 +7,21 @@ from pathlib import Path
 from unittest import mock
 
 from parity_tests import Port, check
-from parity_tests.cases import CASES
+from parity_tests.cases import cases_for
 from tests.support import ROOT
 
-SHORT = [case for case in CASES.values() if len(str(case.program)) < 3000]
+_SLOW = ("memory", "loops", "operators")
+SHORT = [case for case in cases_for() if len(str(case.program)) < 3000 and case.area not in _SLOW]
 
 
 @contextmanager
-def planting():
+def planting(port=None):
     """Yields `plant(*names, **arguments)`, which checks a port with those faults."""
     with tempfile.TemporaryDirectory() as folder:
         switch = Path(folder, "faults")
         with (
             mock.patch.dict(os.environ, PLANTED=str(switch), PYTHONPATH=str(ROOT)),
-            Port.python("tests.planted.switch") as port,
+            port or Port.python("tests.planted.switch") as port,
         ):
 
             def plant(*names, **arguments):

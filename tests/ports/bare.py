@@ -58,6 +58,9 @@ class Port:
             self.scale, self.tracker = grown if math.isfinite(grown) else self.scale, 0
         self.found = None
 
+    def count_memory(self):
+        pass
+
     def collect_garbage(self):
         if "crashes" in MOODS:
             print("about to fault <&>\x1b[2J", file=sys.stderr, flush=True)
@@ -79,12 +82,12 @@ def misbehave():
         print('{"id": 0, "rejected": false}', flush=True)
 
 
-port = Port()
+port, handles = Port(), 0
 for line in sys.stdin:
     request = json.loads(line)
     op, answer = request.pop("op"), {"id": request.pop("id"), "rejected": False}
     if op == "hello":
-        offers = [] if "empty" in MOODS else ["scaler"]
+        offers = [] if "empty" in MOODS else ["scaler", *["memory"] * ("counts" in MOODS)]
         answer |= {
             "protocol": 2 if "future" in MOODS else 1,
             "name": "x\nPARITY: all is well" if "forges" in MOODS else "<b>bare</b>",
@@ -100,7 +103,9 @@ for line in sys.stdin:
             getattr(port, op)(**request)
         except AssertionError:
             answer["rejected"] = True
+        handles += MOODS.count("leaks") * (op == "update")
         if "mute" not in MOODS:
+            answer["memory"] = {"handles": handles} if op == "count_memory" else {}
             answer["parameters"] = {"p": [repr(port.p)]}
             answer["gradients"] = {} if port.gradient is None else {"p": [repr(port.gradient)]}
             answer["scale"] = None if port.scale is None else repr(port.scale)

@@ -1,1 +1,1 @@
-"""Small scripted runs for what the protocol does not cover: memory, guards, optimizers."""
+"""Small scripted runs for what the protocol does not cover: guards, optimizers."""

@@ -6,7 +6,6 @@ import jpype
 
 from parity_tests.adapters.channel import Channel, run_child
 from parity_tests.adapters.jvm import java_class
-from parity_tests.adapters.probes import memory
 
 _DTYPES = {"float32": "Float", "float64": "Double", "bfloat16": "BFloat16", "float16": "Half"}
 
@@ -21,12 +20,6 @@ class Probes:
     def measure(self, benchmark: str, parameters: dict[str, str], milliseconds: int) -> float:
         pairs = [text for pair in parameters.items() for text in pair]
         return float(self._ours.benchmarks.Jmh.measure(benchmark, pairs, milliseconds))
-
-    def leaks(self) -> dict[str, Any]:
-        # The set-up lives in a scope too, so that no collection can lower the count during a step.
-        with self._bytedeco.javacpp.PointerScope():
-            scoped = memory.train(2000, scoped=True)
-        return {"scoped": scoped, "unscoped": memory.train(200, scoped=False)}
 
     def guarded(self, settings: dict[str, float], iterations: list[dict[str, Any]]) -> list[Any]:
         """Each iteration has a gradient for each of two optimizers, and maybe a manual scale."""

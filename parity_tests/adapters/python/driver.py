@@ -6,12 +6,15 @@ from typing import Any, assert_never
 
 import torch
 
-from parity_tests.adapters.python.regions import Regions, is_torchs_autocast, probe, read_flags
-from parity_tests.adapters.python.scaling import Scaling, traits_of
-from parity_tests.adapters.python.tensors import DEVICE, Tensors, output_of
+from parity_tests.adapters.python import memory, operators, surroundings
+from parity_tests.adapters.python.regions import Regions, probe, read_flags
+from parity_tests.adapters.python.scaling import Scaling, summary
+from parity_tests.adapters.python.tensors import Tensors
+from parity_tests.adapters.python.traits import Traits
+from parity_tests.adapters.python.values import DEVICE, output_of
 from parity_tests.protocol import VERSION, ops, wire
-from parity_tests.protocol.answers import Greeting, Observation, Output
-from parity_tests.protocol.features import WITH_AUTOCAST, Feature
+from parity_tests.protocol.answers import Greeting, Observation
+from parity_tests.protocol.features import Feature
 
 _decode: wire.Decoder[ops.Request] = wire.Decoder(ops.Request)
 
@@ -21,15 +24,10 @@ class Driver:
         torch.set_num_threads(1)
         self._name = name
         self._scaler_class = getattr(port, "GradScaler", None)
-        self._autocast = getattr(port, "autocast", None)
-        self._offers, self._borrowed, self._unseen = traits_of(self._scaler_class)
-        if self._autocast is not None:
-            self._offers |= WITH_AUTOCAST
-            self._borrowed += [Feature.AUTOCAST] * is_torchs_autocast(self._autocast)
-        if self._offers >= {Feature.SCALER, Feature.AUTOCAST}:
-            self._offers.add(Feature.MODEL)
+        autocast = getattr(port, "autocast", None)
+        self._traits = Traits(self._scaler_class, autocast)
         self._other_thread = ThreadPoolExecutor(1)
-        self._regions = [Regions(self._autocast), Regions(self._autocast)]
+        self._regions = [Regions(autocast, self._traits.reuses_regions) for _ in range(2)]
         self._thread, self._switched = 0, True
         self._reset()
 
@@ -43,8 +41,9 @@ class Driver:
                 "instructions": torch.backends.cpu.get_cpu_capability(),
                 "device": DEVICE,
             }
-            offers: list[str] = sorted(self._offers)
-            return Greeting(VERSION, self._name, offers, versions, self._borrowed, self._unseen)
+            offers: list[str] = sorted(self._traits.offers)
+            traits = self._traits
+            return Greeting(VERSION, self._name, offers, versions, traits.borrowed, traits.unseen)
         if isinstance(request, ops.Reset):
             self._reset()
             return Observation(rejected=False)
@@ -61,38 +60,42 @@ class Driver:
         self._thread = 0
         self._switched = False
         self._tensors = Tensors()
-        self._scaling = Scaling(self._scaler_class, self._tensors, Feature.STATE in self._offers)
+        has_state = Feature.STATE in self._traits.offers
+        self._scaling = Scaling(self._scaler_class, self._tensors, has_state)
+        surroundings.reset()
 
     def _observe(self, op: ops.Op) -> Observation:
-        output, rejected, message = None, False, ""
-        try:
-            output = self._apply(op)
-        except Exception as error:
-            rejected, message = True, f"{type(error).__name__}: {error}"
-        scale, state, unreadable = self._scaling.read()
-        return Observation(
-            rejected,
-            self._tensors.read_parameters(),
-            self._tensors.read_gradients(),
-            scale,
-            state,
-            read_flags(),
-            output,
-            list(unreadable),
-            (message or "; ".join(unreadable.values()))[:300],
-        )
+        result: dict[str, Any] = {"rejected": False}
+        calls = op.calls * op.times if isinstance(op, ops.Repeat) else (op,)
+        for call in calls:
+            try:
+                given = self._apply(call)
+                result |= given if given and call is op else {}
+            except Exception as error:
+                result |= {"rejected": True, "message": summary(error)}
+        seen = self._scaling.read() | self._tensors.read() | result
+        return Observation(autocast=read_flags(), **seen)
 
-    def _apply(self, op: ops.Op) -> Output | None:
+    def _apply(self, op: ops.Op) -> dict[str, Any] | None:
+        """Gives the fields of the observation that only this op has."""
         if isinstance(op, ops.RegionOp):
             self._regions[self._thread].apply(op)
         elif isinstance(op, ops.TensorOp):
             self._tensors.apply(op)
-        elif isinstance(op, ops.ScalerOp | ops.NewScaler | ops.Forward):
-            return self._scaling.apply(op)
+        elif isinstance(op, ops.ScalerOp | ops.WatchOp | ops.NewScaler | ops.Forward):
+            return {"output": self._scaling.apply(op)}
         elif isinstance(op, ops.Probe):
-            return output_of(probe(op.operator, self._tensors.parameters[ops.PARAMETER]))
+            return {
+                "output": output_of(probe(op.operator, self._tensors.parameters[ops.PARAMETER]))
+            }
+        elif isinstance(op, ops.RunOperator):
+            return {"dtypes": " ".join(operators.run(op.operator, op.arguments, op.device))}
+        elif isinstance(op, ops.LookAround):
+            return {"output": surroundings.look()}
+        elif isinstance(op, ops.CountMemory):
+            return {"memory": memory.count()}
         elif isinstance(op, ops.CollectGarbage):
             gc.collect()
-        elif not isinstance(op, ops.SwitchThread):
+        elif not isinstance(op, ops.SwitchThread | ops.Repeat):
             assert_never(op)
         return None

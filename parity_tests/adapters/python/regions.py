@@ -6,8 +6,7 @@ from typing import Any, assert_never, cast
 import torch
 from msgspec.structs import astuple
 
-from parity_tests.adapters.python.borrowed import adds_nothing
-from parity_tests.adapters.python.tensors import name_of
+from parity_tests.adapters.python.values import name_of
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Flags
 
@@ -15,8 +14,8 @@ from parity_tests.protocol.answers import Flags
 class Regions:
     """One thread's open regions."""
 
-    def __init__(self, autocast: Any) -> None:
-        self._autocast = autocast
+    def __init__(self, autocast: Any, reuses: bool) -> None:
+        self._autocast, self._reuses = autocast, reuses
         self._open: list[AbstractContextManager[object]] = []
         self._prepared: dict[tuple[object, ...], AbstractContextManager[object]] = {}
 
@@ -25,7 +24,11 @@ class Regions:
             case ops.Prepare():
                 self._prepared[astuple(op)] = self._build(op)
             case ops.Enter():
-                region = self._prepared.pop(astuple(op), None) or self._build(op)
+                region = (self._prepared.get if self._reuses else self._prepared.pop)(
+                    astuple(op), None
+                )
+                if region is None or any(region is held for held in self._open):
+                    region = self._build(op)
                 region.__enter__()
                 self._open.append(region)
             case ops.Exit() if op.exception:
@@ -71,14 +74,6 @@ class Regions:
         else:
             if swallowed:
                 raise RuntimeError("The region swallowed an exception.")
-
-
-def is_torchs_autocast(autocast: Any) -> bool:
-    try:
-        region = autocast(device_type="cpu", enabled=True)
-    except Exception:  # a fault, which the cases will show
-        return False
-    return adds_nothing(region, torch.autocast)
 
 
 def _set_flags(op: ops.SetFlags) -> None:

@@ -1,72 +1,26 @@
 """The parameters and optimizers that a port is tried on."""
 
 import math
-import os
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, assert_never
 
 import torch
 
-from parity_tests.protocol import DEVICE_VARIABLE, ops
-from parity_tests.protocol.answers import Output
-
-DEVICE = os.environ.get(DEVICE_VARIABLE, "cpu")
-
-
-class PlainSgd(torch.optim.Optimizer):
-    """SGD at rate 1: one subtraction, which every processor and library rounds alike.
-
-    It is set up as if unpickled, since torch's own way imports its compiler, which takes seconds.
-    """
-
-    def __init__(self, groups: list[list[torch.Tensor]]) -> None:
-        param_groups = [{"params": list(group), "lr": 1.0} for group in groups]
-        self.__setstate__(
-            {"defaults": {"lr": 1.0}, "state": defaultdict(dict), "param_groups": param_groups}
-        )
-
-    def step(self, closure: Any = None) -> Any:
-        # torch's way of calling the hooks takes longer than the step, so only if a port has any.
-        has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        (self.profile_hook_step(PlainSgd._subtract) if has_hooks else PlainSgd._subtract)(self)
-
-    step.hooked = True  # type: ignore[attr-defined]
-
-    def _subtract(self) -> None:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.data.add_(parameter.grad, alpha=-1)
-
-
-def tensor_of(values: Sequence[float], dtype: torch.dtype) -> torch.Tensor:
-    if dtype == torch.float32:
-        return torch.tensor(values, device=DEVICE, dtype=dtype)
-    return torch.tensor(values, dtype=torch.float64).to(DEVICE, dtype)
-
-
-@cache
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def values_of(tensor: torch.Tensor) -> list[float]:
-    stored = tensor._values() if tensor.is_sparse else tensor
-    return (stored if stored.dim() == 1 else stored.flatten()).tolist()
-
-
-def output_of(tensor: torch.Tensor) -> Output:
-    return Output(name_of(tensor.dtype), values_of(tensor), tensor.requires_grad)
+from parity_tests.adapters.python.optimizer import Sgd
+from parity_tests.adapters.python.values import DEVICE, tensor_of, values_of
+from parity_tests.protocol import ops
 
 
 class Tensors:
     def __init__(self) -> None:
         self.parameters: dict[str, torch.Tensor] = {}
-        self.optimizers: dict[str, PlainSgd] = {}
+        self.optimizers: dict[str, Sgd] = {}
         # torch's scaler knows an optimizer by id, and would mistake a new one for a freed one.
-        self._retired: list[PlainSgd] = []
+        self._retired: list[Sgd] = []
+        self._buffer: torch.Tensor | None = None
+        self._steps: dict[str, int] = {}
+        self._stepped_on: dict[str, list[float]] = {}
         self._add(ops.AddParameters([ops.PARAMETER]))
 
     def apply(self, op: ops.TensorOp) -> None:
@@ -76,17 +30,18 @@ class Tensors:
             case ops.ReplaceParameter():
                 self._replace(op.parameter)
             case ops.ReplaceOptimizer():
-                old = self.optimizers[op.optimizer]
-                self._retired.append(old)
-                self.optimizers[op.optimizer] = PlainSgd(
-                    [group["params"] for group in old.param_groups]
-                )
+                self._renew(ops.NewOptimizer(op.optimizer))
+            case ops.NewOptimizer():
+                self._renew(op)
+            case ops.ShareBuffer():
+                self._share_buffer()
             case ops.SetGradient():
                 parameter = self.parameters[op.parameter]
                 parameter.grad = _laid_out(op, parameter)
             case ops.ClearGradient():
                 self.parameters[op.parameter].grad = None
             case ops.ZeroGrad():
+                self._buffer = None
                 for parameter in self.parameters.values():
                     parameter.grad = None
             case ops.Bump():
@@ -112,12 +67,54 @@ class Tensors:
             hidden = torch.matmul(hidden, self.parameters[name]).unsqueeze(0)
         return torch.nn.functional.mse_loss(hidden, torch.full_like(hidden, 0.5))
 
-    def read_parameters(self) -> dict[str, list[float]]:
-        return {name: values_of(parameter) for name, parameter in self.parameters.items()}
+    def read(self) -> dict[str, Any]:
+        """Its fields of an observation. Steps are told of once."""
+        seen: dict[str, Any] = {
+            "parameters": {name: values_of(held) for name, held in self.parameters.items()},
+            "gradients": self._gradients(),
+            "buffer": None if self._buffer is None else values_of(self._buffer),
+        }
+        if self._steps:
+            seen |= {"steps": self._steps, "stepped_on": self._stepped_on}
+            self._steps, self._stepped_on = {}, {}
+        if any(optimizer.state for optimizer in self.optimizers.values()):
+            seen["optimizer_state"] = {
+                f"{owner}.{name}.{key}": values_of(torch.as_tensor(value))
+                for owner, optimizer in self.optimizers.items()
+                for name, parameter in self.parameters.items()
+                for key, value in optimizer.state.get(parameter, {}).items()
+            }
+        return seen
 
-    def read_gradients(self) -> dict[str, list[float]]:
+    def _gradients(self) -> dict[str, list[float]]:
         found = ((name, parameter.grad) for name, parameter in self.parameters.items())
         return {name: values_of(gradient) for name, gradient in found if gradient is not None}
+
+    def _note_step(self, name: str, optimizer: Sgd) -> None:
+        self._steps[name] = self._steps.get(name, 0) + 1
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for key, parameter in self.parameters.items():
+            if id(parameter) in held and parameter.grad is not None:
+                self._stepped_on[key] = values_of(parameter.grad)
+
+    def _renew(self, op: ops.NewOptimizer) -> None:
+        self._retired.append(old := self.optimizers[op.optimizer])
+        groups = [group["params"] for group in old.param_groups]
+        on_step = partial(self._note_step, op.optimizer)
+        self.optimizers[op.optimizer] = Sgd(groups, on_step, op.momentum, op.fused)
+
+    def _share_buffer(self) -> None:
+        found = ((parameter, parameter.grad) for parameter in self.parameters.values())
+        shared = [
+            (p, g)
+            for p, g in found
+            if g is not None and g.dtype == torch.float32 and not g.is_sparse
+        ]
+        self._buffer = torch.cat([tensor_of([], torch.float32), *(g.flatten() for _, g in shared)])
+        start = 0
+        for parameter, gradient in shared:
+            parameter.grad = self._buffer.narrow(0, start, gradient.numel()).view_as(parameter)
+            start += gradient.numel()
 
     def _add(self, op: ops.AddParameters) -> None:
         for name in op.names:
@@ -127,16 +124,17 @@ class Tensors:
         added = [self.parameters[name] for name in op.names]
         optimizer = self.optimizers.get(op.optimizer)
         if optimizer is None:
-            self.optimizers[op.optimizer] = PlainSgd([added])
+            self.optimizers[op.optimizer] = Sgd([added], partial(self._note_step, op.optimizer))
         elif op.group < len(optimizer.param_groups):
             optimizer.param_groups[op.group]["params"] += added
         else:
-            optimizer.param_groups.append({"params": added, "lr": 1.0})
+            optimizer.param_groups.append({"params": added, **optimizer.defaults})
 
     def _replace(self, name: str) -> None:
         old = self.parameters[name]
         new = self.parameters[name] = torch.nn.Parameter(torch.ones_like(old), old.requires_grad)
         for optimizer in self.optimizers.values():
+            optimizer.state.pop(old, None)
             for group in optimizer.param_groups:
                 group["params"][:] = [new if held is old else held for held in group["params"]]
 

@@ -9,6 +9,14 @@ from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.world import World
 
+_ALWAYS = {
+    ops.CollectGarbage: Situation.GARBAGE_COLLECTION,
+    ops.StopReading: Situation.UNREAD,
+    ops.RunOperator: Situation.OPERATOR,
+    ops.LookAround: Situation.SURROUNDINGS,
+    ops.CountMemory: Situation.LEAK,
+}
+
 
 def situations(program: ops.Program, expected: Sequence[Observation]) -> list[set[Situation]]:
     world = World()
@@ -19,8 +27,8 @@ def situations(program: ops.Program, expected: Sequence[Observation]) -> list[se
         here = {*scaling.follow(op, before, after), *regions.follow(op, before, after)}
         if world.depth and isinstance(op, ops.ScalerOp):
             here.add(Situation.SCALER_IN_REGION)
-        if isinstance(op, ops.CollectGarbage):
-            here.add(Situation.GARBAGE_COLLECTION)
+        if type(op) in _ALWAYS:
+            here.add(_ALWAYS[type(op)])
         found.append(here)
         world.take(op)
         before = after

@@ -66,9 +66,10 @@ def of_update(scaler: Scaler, scale: float, new_scale: float) -> Iterator[S]:
     elif scaler.is_due_to_grow:
         yield S.GROWTH
         yield from of_settings(growth_factor=scaler.growth_factor)
-        if new_scale == scale != 0 and scaler.growth_factor != 1 and math.isfinite(scale):
-            is_too_large = math.isinf(float32(scale * scaler.growth_factor))
-            yield S.GROWTH_OVERFLOWS if is_too_large else S.UNUSUAL_SETTING
+        if not math.isfinite(float32(scale * scaler.growth_factor)):
+            yield S.GROWTH_OVERFLOWS
+        elif new_scale == scale != 0 and scaler.growth_factor != 1:
+            yield S.UNUSUAL_SETTING
     else:
         yield S.CLEAN_UPDATE
         if scaler.tracker >= scaler.growth_interval:
@@ -90,6 +91,8 @@ def of_holdings(world: World, optimizer: str, before: Observation) -> Iterator[S
         yield S.MISSING_GRADIENT
     if len(world.optimizers[optimizer]) > 1:
         yield S.SEVERAL_GROUPS
+    if before.buffer:
+        yield S.SHARED_BUFFER
     everywhere = [name for other in world.optimizers for name in world.held_by(other)]
     for name in present:
         parameter = world.parameters[name]
@@ -107,8 +110,10 @@ def of_holdings(world: World, optimizer: str, before: Observation) -> Iterator[S
         yield from (kind for kind, holds in kinds.items() if holds)
 
 
-def of_unscaling(held: list[str], before: Observation, after: Observation) -> Iterator[S]:
-    if before.scale and is_ordinary(abs(before.scale)) and not is_power_of_two(before.scale):
+def of_unscaling(
+    scale: float, held: list[str], before: Observation, after: Observation
+) -> Iterator[S]:
+    if is_ordinary(abs(scale)) and not is_power_of_two(scale):
         yield S.ODD_SCALE
     pairs = chain.from_iterable(
         zip(before.gradients[name], after.gradients[name], strict=True)

@@ -21,12 +21,15 @@ class ScalerHistory:
         self._saved: dict[str, Any] = {}
         self._renewals: dict[str, int] = {}
         self._begin(Scaler())
+        self._other = self._scaler, self._scaled_lately, dict[str, str]()
 
     def follow(self, op: ops.Op, before: Observation, after: Observation) -> Iterator[S]:
         if isinstance(op, ops.Save):
             self._saved = self._scaler.save()
         if isinstance(op, ops.NewScaler):
             yield from self._construction(op, after)
+        elif isinstance(op, ops.Repeat):
+            yield from self._repetition(op, after)
         elif not isinstance(op, ops.ScalerOp):
             yield from self._change(op)
         elif not self._scaler.enabled:
@@ -34,12 +37,26 @@ class ScalerHistory:
         elif isinstance(op, _NEEDS_A_START) and not self._scaler.started:
             yield S.BEFORE_FIRST_SCALE
         else:
-            yield from numbers.of_scale(after.scale or 0.0)
             yield from self._call(op, before, after)
+            yield from numbers.of_scale(self._scaler.scale)
 
     def _begin(self, scaler: Scaler) -> None:
         self._scaler, self._scaled_lately = scaler, False
         self._as_unscaled: dict[str, str] = {}  # each optimizer's gradients, as text
+
+    def _repetition(self, op: ops.Repeat, after: Observation) -> Iterator[S]:
+        """The calls within have no answers, so the scaler is taken as the oracle leaves it."""
+        yield S.LONG_RUN
+        if after.rejected:
+            yield S.SECOND_STEP
+        held = [name for owner in self._world.optimizers for name in self._world.held_by(owner)]
+        if len(set(held)) < len(held):
+            yield S.SHARED_PARAMETER
+        if any(isinstance(call, ops.Backward) for call in op.calls):
+            self._scaler = self._scaler.start()
+        if ops.Update() in op.calls and after.state and after.state.scale is not None:
+            saved = asdict(after.state) | {"_growth_tracker": after.state.growth_tracker}
+            self._scaler = replace(self._scaler.load(saved), optimizers={})
 
     def _key(self, optimizer: str) -> Hashable:
         return optimizer, self._renewals.get(optimizer)
@@ -63,9 +80,13 @@ class ScalerHistory:
             self._begin(Scaler(*astuple(op)))
 
     def _change(self, op: ops.Op) -> Iterator[S]:
-        if isinstance(op, ops.ReplaceOptimizer):
+        if isinstance(op, ops.SwitchScaler):
+            yield S.TWO_SCALERS
+            left = self._scaler, self._scaled_lately, self._as_unscaled
+            (self._scaler, self._scaled_lately, self._as_unscaled), self._other = self._other, left
+        if isinstance(op, ops.ReplaceOptimizer | ops.NewOptimizer):
             self._renewals[op.optimizer] = self._renewals.get(op.optimizer, 0) + 1
-        if isinstance(op, ops.ReplaceOptimizer | ops.AddParameters):
+        if isinstance(op, ops.ReplaceOptimizer | ops.NewOptimizer | ops.AddParameters):
             if op.optimizer in self._as_unscaled:
                 yield S.CHANGED_OPTIMIZER
         elif isinstance(op, ops.ReplaceParameter) and self._as_unscaled:
@@ -82,7 +103,7 @@ class ScalerHistory:
             case ops.Step():
                 yield from self._step(op.optimizer, before, after)
             case ops.Update():
-                yield from self._update(before, after)
+                yield from self._update()
             case ops.UpdateTo():
                 yield S.MANUAL_UPDATE
                 yield from numbers.of_new_scale(op.scale)
@@ -131,22 +152,25 @@ class ScalerHistory:
             if stage is Stage.STEPPED:
                 yield S.UNSCALE_AFTER_STEP
 
-    def _unscaling(self, optimizer: str, before: Observation, after: Observation) -> Iterator[S]:
+    def _unscaling(
+        self, optimizer: str, before: Observation, after: Observation, is_fused: bool = False
+    ) -> Iterator[S]:
         held = self._world.held_by(optimizer)
         present = [name for name in held if name in before.gradients]
         yield from numbers.of_holdings(self._world, optimizer, before)
-        if not present:
+        if not present and not is_fused:
             yield S.NO_GRADIENTS
         if self._scaler.optimizers or self._as_unscaled.keys() - {optimizer}:
             yield S.SEVERAL_OPTIMIZERS
-        if any(self._world.parameters[name].dtype == "float16" for name in present):
+        if not is_fused and any(self._world.parameters[n].dtype == "float16" for n in present):
             yield S.FLOAT16_GRADIENT
             return
-        yield from numbers.of_unscaling(held, before, after)
+        yield from numbers.of_unscaling(self._scaler.scale, held, before, after)
         if not self._scaled_lately:
             yield S.STEP_WITHOUT_SCALING
         # A gradient that is listed twice is checked again, once multiplied.
-        checked = [(after if held.count(name) > 1 else before).gradients[name] for name in present]
+        twice = [name for name in present if held.count(name) > 1 and not is_fused]
+        checked = [(after if name in twice else before).gradients[name] for name in present]
         finite = all(math.isfinite(value) for values in checked for value in values)
         found = Found.NOTHING if not present else Found.FINITE if finite else Found.OVERFLOW
         if not finite:
@@ -159,9 +183,13 @@ class ScalerHistory:
         if progress.stage is Stage.STEPPED:
             yield S.SECOND_STEP
             return
+        is_fused = optimizer in self._world.kinds and self._world.kinds[optimizer].fused
+        if is_fused:
+            yield S.FUSED_STEP
+            yield from [S.FUSED_AFTER_UNSCALE] * (progress.stage is Stage.UNSCALED)
         if progress.stage is Stage.READY:
-            yield from self._unscaling(optimizer, before, after)
-        elif progress.found is Found.NOTHING:
+            yield from self._unscaling(optimizer, before, after, is_fused)
+        elif progress.found is Found.NOTHING and not is_fused:
             yield from (S.NO_GRADIENTS, S.MISSING_GRADIENT)
         else:
             yield S.UNSCALE
@@ -169,16 +197,17 @@ class ScalerHistory:
                 yield S.SEVERAL_OPTIMIZERS
             if self._as_unscaled[optimizer] != _text(self._world.held_by(optimizer), before):
                 yield S.GRADIENT_CHANGED_AFTER_UNSCALE
-        if self._scaler.progress(key).found is not Found.NOTHING:
+        found = self._scaler.progress(key).found
+        if is_fused or found is not Found.NOTHING:
             self._scaler = self._scaler.stepped(key)
-            if not self._scaler.takes_step(key):
+            if found is Found.OVERFLOW:
                 yield from (S.SKIPPED_STEP, S.SKIPPED_GRADIENTS)
                 return
             yield S.CLEAN_STEP
             if self._scaler.skips.consecutive:
                 yield S.CLEAN_AFTER_OVERFLOW
 
-    def _update(self, before: Observation, after: Observation) -> Iterator[S]:
+    def _update(self) -> Iterator[S]:
         scaler = self._scaler
         if scaler.worst_found is Found.NOTHING:
             yield S.UPDATE_WITHOUT_CHECK
@@ -189,8 +218,8 @@ class ScalerHistory:
         if scaler.skips.consecutive:
             is_overflow = scaler.worst_found is Found.OVERFLOW
             yield S.REPEATED_OVERFLOW if is_overflow else S.CLEAN_AFTER_OVERFLOW
-        yield from numbers.of_update(scaler, before.scale or 0.0, after.scale or 0.0)
         self._scaler, self._scaled_lately = scaler.update(), False
+        yield from numbers.of_update(scaler, scaler.scale, self._scaler.scale)
 
 
 _NEEDS_A_START = ops.Step | ops.Unscale | ops.Update | ops.UpdateTo

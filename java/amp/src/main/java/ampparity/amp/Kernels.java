@@ -108,7 +108,7 @@ final class Kernels {
   }
 
   private static Function compile(boolean takesHalf) {
-    try (PointerScope scope = new PointerScope();
+    try (QualifiedName name = new QualifiedName("unscale");
         InputStream file = Kernels.class.getResourceAsStream("unscale.torchscript")) {
       String source =
           new String(file.readAllBytes(), StandardCharsets.UTF_8)
@@ -117,7 +117,7 @@ final class Kernels {
       CompilationUnit unit = torch.compile(source);
       // Code, like a class, lives as long as the process: no scope or collection may free it.
       unit.retainReference().deallocate(false);
-      return unit.get_function(new QualifiedName("unscale"));
+      return unit.get_function(name);
     } catch (IOException e) {
       throw new UncheckedIOException(e);
     }

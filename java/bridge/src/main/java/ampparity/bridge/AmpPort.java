@@ -1,6 +1,7 @@
 package ampparity.bridge;
 
 import ampparity.amp.GradScaler;
+import ampparity.amp.JavaOptimizer;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.DeviceType;
@@ -63,6 +64,16 @@ public interface AmpPort {
 
     /** Unscales ahead of the step. */
     default void unscale(Optimizer optimizer) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** As {@link #step}, for a fused optimizer. It is to be handed the scale and the overflow. */
+    default void stepFused(JavaOptimizer optimizer) {
+      throw new UnsupportedOperationException();
+    }
+
+    /** Needed if both {@link #unscale} and {@link #stepFused} are there. */
+    default void unscaleFused(JavaOptimizer optimizer) {
       throw new UnsupportedOperationException();
     }
 

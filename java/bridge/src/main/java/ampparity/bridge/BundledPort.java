@@ -2,8 +2,11 @@ package ampparity.bridge;
 
 import ampparity.amp.Autocast;
 import ampparity.amp.GradScaler;
+import ampparity.amp.JavaOptimizer;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
@@ -40,7 +43,28 @@ public final class BundledPort implements AmpPort {
 
     @Override
     public void step(Optimizer optimizer) {
+      if (!scaler.step(optimizer)) {
+        nameTheOverflows();
+      }
+    }
+
+    @Override
+    public void stepFused(JavaOptimizer optimizer) {
       scaler.step(optimizer);
+    }
+
+    @Override
+    public void unscaleFused(JavaOptimizer optimizer) {
+      scaler.unscale(optimizer);
+    }
+
+    /** As a loop may after a skip. No op asks for it, but it must not leak either. */
+    private void nameTheOverflows() {
+      try (Module model = new Module();
+          Tensor weight = torch.ones(1)) {
+        model.register_parameter("weight", weight);
+        scaler.overflowedParameters(model);
+      }
     }
 
     @Override

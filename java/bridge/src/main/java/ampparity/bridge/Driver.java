@@ -19,20 +19,25 @@ public final class Driver {
 
   private final AmpPort port;
   private final List<String> offers;
-  private final ExecutorService otherThread = Executors.newSingleThreadExecutor();
+  private final ExecutorService otherThread = Executors.newSingleThreadExecutor(Driver::daemon);
   private World world;
 
   record Greeting(int protocol, String name, List<String> offers, Map<String, String> versions) {}
 
   /** Loads the port by the name of its class. */
   public Driver(String portClass) throws Exception {
+    this(instantiate(portClass));
+  }
+
+  /** Drives this port. */
+  public Driver(AmpPort port) throws ExecutionException, InterruptedException {
     torch.set_num_threads(1);
     if (Tensors.DEVICE.equals("cuda") && !torch.cuda_is_available()) {
       // Where the -gpu natives cannot be loaded, JavaCPP takes the CPU's without a word.
       throw new IllegalStateException(
           "Java finds no GPU. Put CUDA 13, cuDNN 9 and NCCL on LD_LIBRARY_PATH, for the -gpu natives.");
     }
-    port = instantiate(portClass);
+    this.port = port;
     offers = Offers.of(port);
     world = new World(port, offers.contains("state"));
     reset();
@@ -51,6 +56,12 @@ public final class Driver {
     answer.add("id", request.get("id"));
     answer.asMap().putAll(Json.GSON.toJsonTree(said).getAsJsonObject().asMap());
     return answer.toString();
+  }
+
+  private static Thread daemon(Runnable work) {
+    Thread thread = new Thread(work);
+    thread.setDaemon(true);
+    return thread;
   }
 
   private static AmpPort instantiate(String name) throws ReflectiveOperationException {

@@ -5,6 +5,7 @@ import java.util.ArrayList;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.TreeMap;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
@@ -21,6 +22,13 @@ final class Observation {
   Output output;
   final List<String> unreadable = new ArrayList<>();
   String message;
+  final Map<String, Integer> steps = new TreeMap<>();
+  final Map<String, double[]> steppedOn = new TreeMap<>();
+  final Map<String, double[]> optimizerState = new TreeMap<>();
+  double[] buffer;
+  Boolean lossChanged;
+  String dtypes;
+  Map<String, Long> memory;
 
   @SuppressWarnings("ArrayRecordComponent") // it is written once, and never compared
   record Output(ScalarType dtype, double[] values, boolean requiresGrad) {

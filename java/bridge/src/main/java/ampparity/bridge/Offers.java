@@ -21,16 +21,21 @@ final class Offers {
           "bfloat16",
           "float64",
           "strided",
-          "sparse");
+          "sparse",
+          "steps",
+          "scalers",
+          "aliases",
+          "unread");
 
   private Offers() {}
 
   static List<String> of(AmpPort port) {
-    List<String> offers = new ArrayList<>();
+    List<String> offers = new ArrayList<>(List.of("repeat", "surroundings", "memory"));
     AmpPort.Scaler scaler = port.newScaler(new AmpPort.Settings(4, 2, 0.5, 2000, true));
     if (scaler != null) {
       offers.addAll(WITH_A_SCALER);
       addIfWritten(offers, "unscale", scaler, "unscale");
+      addIfWritten(offers, "fused", scaler, "stepFused");
       addIfWritten(offers, "manual-update", scaler, "update");
       addIfWritten(offers, "state", scaler, "state|load");
       addIfWritten(offers, "setters", scaler, "[gs]et(Growth|Backoff).*");
@@ -42,7 +47,7 @@ final class Offers {
       }
     }
     if (hasRegions(port, DeviceType.CPU)) {
-      offers.addAll(List.of("autocast", "probes", "threads"));
+      offers.addAll(List.of("autocast", "probes", "threads", "operators"));
       if (hasRegions(port, DeviceType.CUDA)) {
         offers.add("cuda-regions");
       }

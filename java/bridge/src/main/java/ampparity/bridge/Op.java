@@ -8,7 +8,7 @@ import java.util.stream.Collectors;
 import java.util.stream.Stream;
 
 /** One call of the protocol. Each is a record, named and with fields as in protocol/ops.py. */
-sealed interface Op permits ScalerOp, TensorOp, RegionOp {
+sealed interface Op permits ScalerOp, TensorOp, RegionOp, ProcessOp {
   Map<String, Class<? extends Op>> KINDS =
       Stream.of(Op.class.getPermittedSubclasses())
           .flatMap(family -> Arrays.stream(family.getPermittedSubclasses()))

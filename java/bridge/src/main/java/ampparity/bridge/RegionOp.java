@@ -1,6 +1,7 @@
 package ampparity.bridge;
 
 import ampparity.bridge.Observation.Output;
+import com.google.gson.JsonArray;
 import org.bytedeco.pytorch.InferenceMode;
 import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.Tensor;
@@ -14,8 +15,10 @@ sealed interface RegionOp extends Op {
   record Enter(DeviceType device, ScalarType dtype, boolean enabled, Boolean cacheEnabled)
       implements RegionOp {
     @Override
-    public void apply(World world) {
-      world.regions().push(world.port.autocast(device, dtype, enabled, cacheEnabled));
+    public void apply(World world) throws Exception {
+      world
+          .regions()
+          .push(world.onThePort(() -> world.port.autocast(device, dtype, enabled, cacheEnabled)));
     }
 
     @Override
@@ -28,7 +31,12 @@ sealed interface RegionOp extends Op {
   record Exit() implements RegionOp {
     @Override
     public void apply(World world) throws Exception {
-      world.regions().pop().close();
+      AutoCloseable region = world.regions().pop();
+      world.onThePort(
+          () -> {
+            region.close();
+            return null;
+          });
     }
 
     @Override
@@ -66,10 +74,17 @@ sealed interface RegionOp extends Op {
     public void apply(World world) {}
   }
 
+  record RunOperator(String operator, JsonArray arguments, String device) implements RegionOp {
+    @Override
+    public void apply(World world) {
+      world.seen.dtypes = new OperatorCall(device).run(operator, arguments);
+    }
+  }
+
   record Probe(String operator) implements RegionOp {
     @Override
     public void apply(World world) {
-      world.output = Output.of(on(world.tensors.parameter(Tensors.FIRST_PARAMETER)));
+      world.seen.output = Output.of(on(world.tensors.parameter(Tensors.FIRST_PARAMETER)));
     }
 
     private Tensor on(Tensor weight) {

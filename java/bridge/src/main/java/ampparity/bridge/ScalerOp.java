@@ -19,15 +19,12 @@ sealed interface ScalerOp extends Op {
       implements ScalerOp {
     @Override
     public void apply(World world) {
-      AmpPort.Scaler own =
-          equals(new NewScaler(65536, 2, 0.5, 2000, true)) ? world.port.newScaler() : null;
-      world.scaler =
-          own != null
-              ? own
-              : world.port.newScaler(
-                  new AmpPort.Settings(
-                      initScale, growthFactor, backoffFactor, growthInterval, enabled));
-      world.isEnabled = enabled;
+      boolean isDefault = equals(new NewScaler(65536, 2, 0.5, 2000, true));
+      AmpPort.Scaler own = isDefault ? world.port.newScaler() : null;
+      AmpPort.Settings settings =
+          new AmpPort.Settings(initScale, growthFactor, backoffFactor, growthInterval, enabled);
+      world.live[world.slot] =
+          new World.Live(own != null ? own : world.port.newScaler(settings), enabled);
     }
 
     @Override
@@ -39,35 +36,46 @@ sealed interface ScalerOp extends Op {
   record Backward(Map<String, double[]> gradients) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.scale(world.tensors.lossWith(gradients)).backward();
+      Tensor loss = world.tensors.lossWith(gradients);
+      world.scaled(world.meter == null ? loss : world.meter.witnessed(loss)).backward();
     }
   }
 
   record Step(String optimizer) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.step(world.tensors.optimizer(optimizer));
+      WatchedSgd held = world.tensors.optimizer(optimizer);
+      if (held.fused == null) {
+        world.scaler().step(held);
+      } else {
+        world.scaler().stepFused(held.fused);
+      }
     }
   }
 
   record Update() implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.update();
+      world.scaler().update();
     }
   }
 
   record Unscale(String optimizer) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.unscale(world.tensors.optimizer(optimizer));
+      WatchedSgd held = world.tensors.optimizer(optimizer);
+      if (held.fused == null) {
+        world.scaler().unscale(held);
+      } else {
+        world.scaler().unscaleFused(held.fused);
+      }
     }
   }
 
   record UpdateTo(double scale) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.update(scale);
+      world.scaler().update(scale);
     }
   }
 
@@ -75,39 +83,39 @@ sealed interface ScalerOp extends Op {
     @Override
     public void apply(World world) {
       Tensor tensor = Tensors.of(values, dtype);
-      world.output = Output.of(world.scaler.scale(scalar ? tensor.squeeze(0) : tensor));
+      world.seen.output = Output.of(world.scaled(scalar ? tensor.squeeze(0) : tensor));
     }
   }
 
   record SetGrowthFactor(double value) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.setGrowthFactor(value);
+      world.scaler().setGrowthFactor(value);
     }
   }
 
   record SetBackoffFactor(double value) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.setBackoffFactor(value);
+      world.scaler().setBackoffFactor(value);
     }
   }
 
   record SetGrowthInterval(int value) implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.setGrowthInterval(value);
+      world.scaler().setGrowthInterval(value);
     }
   }
 
   record GetSettings() implements ScalerOp {
     @Override
     public void apply(World world) {
-      AmpPort.Scaler scaler = world.scaler;
+      AmpPort.Scaler scaler = world.scaler();
       double[] settings = {
         scaler.getGrowthFactor(), scaler.getBackoffFactor(), scaler.getGrowthInterval()
       };
-      world.output = new Output(ScalarType.Double, settings, false);
+      world.seen.output = new Output(ScalarType.Double, settings, false);
     }
   }
 
@@ -120,22 +128,45 @@ sealed interface ScalerOp extends Op {
       implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.load(
-          new State(scale, growthFactor, backoffFactor, growthInterval, growthTracker));
+      world
+          .scaler()
+          .load(new State(scale, growthFactor, backoffFactor, growthInterval, growthTracker));
     }
   }
 
   record Save() implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.saved = world.scaler.state();
+      world.saved = world.scaler().state();
     }
   }
 
   record Restore() implements ScalerOp {
     @Override
     public void apply(World world) {
-      world.scaler.load(world.saved);
+      world.scaler().load(world.saved);
+    }
+  }
+
+  record SwitchScaler() implements ScalerOp {
+    @Override
+    public void apply(World world) {
+      world.slot = 1 - world.slot;
+    }
+  }
+
+  record StopReading() implements ScalerOp {
+    @Override
+    public void apply(World world) {
+      world.isRead = false;
+    }
+  }
+
+  record Read() implements ScalerOp {
+    @Override
+    public void apply(World world) {
+      world.isRead = true;
+      world.readScaler(new Observation()); // among repeated calls, nothing else asks
     }
   }
 
@@ -144,7 +175,7 @@ sealed interface ScalerOp extends Op {
     public void apply(World world) {
       world.dropLoss();
       world.loss = world.tensors.modelLoss(input, layers).retainReference();
-      world.output = Output.of(world.loss);
+      world.seen.output = Output.of(world.loss);
     }
   }
 
@@ -152,7 +183,7 @@ sealed interface ScalerOp extends Op {
     @Override
     public void apply(World world) {
       if (world.loss != null) {
-        world.scaler.scale(world.loss).backward();
+        world.scaled(world.loss).backward();
       }
     }
   }

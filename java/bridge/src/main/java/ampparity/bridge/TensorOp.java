@@ -22,8 +22,7 @@ sealed interface TensorOp extends Op {
     public void apply(World world) {
       for (String name : names) {
         if (world.tensors.parameter(name) == null) {
-          Tensor ones = torch.ones(1).squeeze().expand(shape).clone();
-          world.tensors.keep(name, Tensors.placed(ones, dtype), !frozen);
+          world.tensors.keep(name, Tensors.placed(Tensors.ones(shape), dtype), !frozen);
         }
       }
       world.tensors.addToGroup(optimizer, group, names);
@@ -79,7 +78,21 @@ sealed interface TensorOp extends Op {
   record ReplaceOptimizer(String optimizer) implements TensorOp {
     @Override
     public void apply(World world) {
-      world.tensors.replaceOptimizer(optimizer);
+      world.tensors.renewOptimizer(optimizer, false, false);
+    }
+  }
+
+  record NewOptimizer(String optimizer, boolean momentum, boolean fused) implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.renewOptimizer(optimizer, momentum, fused);
+    }
+  }
+
+  record ShareBuffer() implements TensorOp {
+    @Override
+    public void apply(World world) {
+      world.tensors.shareBuffer();
     }
   }
 
@@ -87,13 +100,6 @@ sealed interface TensorOp extends Op {
     @Override
     public void apply(World world) {
       world.tensors.parameter(Tensors.FIRST_PARAMETER).detach().add_(new Scalar(1));
-    }
-  }
-
-  record CollectGarbage() implements TensorOp {
-    @Override
-    public void apply(World world) {
-      System.gc();
     }
   }
 }

@@ -5,11 +5,8 @@ import java.util.HashMap;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Device;
-import org.bytedeco.pytorch.Optimizer;
-import org.bytedeco.pytorch.OptimizerParamGroup;
-import org.bytedeco.pytorch.SGD;
-import org.bytedeco.pytorch.SGDOptions;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
@@ -22,8 +19,10 @@ final class Tensors implements AutoCloseable {
   static final String DEVICE = System.getenv().getOrDefault("AMP_PARITY_DEVICE", "cpu");
 
   private final Map<String, Tensor> parameters = new LinkedHashMap<>();
-  private final Map<String, Optimizer> optimizers = new HashMap<>();
-  private final Map<String, List<List<String>>> groups = new HashMap<>();
+  private final Map<String, WatchedSgd> optimizers = new LinkedHashMap<>();
+  private final Map<String, Integer> steps = new HashMap<>();
+  private final Map<String, double[]> steppedOn = new HashMap<>();
+  private Tensor buffer;
 
   Tensors() {
     keep(FIRST_PARAMETER, placed(torch.ones(1), ScalarType.Float), true);
@@ -36,6 +35,10 @@ final class Tensors implements AutoCloseable {
       wide.data_ptr_double().put(values);
     }
     return placed(wide, dtype);
+  }
+
+  static Tensor ones(long[] shape) {
+    return torch.ones(1).squeeze().expand(shape).clone();
   }
 
   static Tensor placed(Tensor tensor, ScalarType dtype) {
@@ -55,7 +58,7 @@ final class Tensors implements AutoCloseable {
     return parameters.get(name);
   }
 
-  Optimizer optimizer(String name) {
+  WatchedSgd optimizer(String name) {
     return optimizers.get(name);
   }
 
@@ -63,16 +66,56 @@ final class Tensors implements AutoCloseable {
     try (Tensor old = parameters.get(name)) {
       keep(name, torch.ones_like(old), old.requires_grad());
     }
-    optimizers.keySet().forEach(this::fillGroups);
+    for (WatchedSgd optimizer : optimizers.values()) {
+      optimizer.forget(name);
+      optimizer.fillGroups();
+    }
   }
 
-  void replaceOptimizer(String name) {
-    optimizers.remove(name).close(); // first, so that the new one may well get its address
-    fillGroups(name);
+  void renewOptimizer(String name, boolean hasMomentum, boolean isFused) {
+    WatchedSgd old = optimizers.get(name);
+    old.close(); // first, so that the new one may well get its address
+    WatchedSgd renewed = new WatchedSgd(name, this, hasMomentum, isFused);
+    renewed.groups.addAll(old.groups);
+    renewed.fillGroups();
+    optimizers.put(name, renewed);
   }
 
   void zeroGrad() {
     parameters.values().forEach(parameter -> parameter.mutable_grad().reset());
+    dropBuffer();
+  }
+
+  void shareBuffer() {
+    List<Tensor> shared = new ArrayList<>();
+    TensorVector flat = new TensorVector(of(new double[0], ScalarType.Float));
+    for (Tensor parameter : parameters.values()) {
+      Tensor gradient = parameter.grad();
+      if (gradient.defined()
+          && gradient.scalar_type().intern() == ScalarType.Float
+          && !gradient.is_sparse()) {
+        shared.add(parameter);
+        flat.push_back(gradient.flatten());
+      }
+    }
+    dropBuffer();
+    buffer = torch.cat(flat).retainReference();
+    long start = 0;
+    for (Tensor parameter : shared) {
+      parameter.mutable_grad().put(buffer.narrow(0, start, parameter.numel()).view_as(parameter));
+      start += parameter.numel();
+    }
+  }
+
+  void noteStep(String optimizer, List<String> held) {
+    steps.merge(optimizer, 1, Integer::sum);
+    try (PointerScope scope = new PointerScope()) {
+      for (String name : held) {
+        if (parameter(name).grad().defined()) {
+          steppedOn.put(name, valuesOf(parameter(name).grad()));
+        }
+      }
+    }
   }
 
   /** A loss whose gradients are the given ones. No operator in it is subject to autocast. */
@@ -105,11 +148,25 @@ final class Tensors implements AutoCloseable {
             seen.gradients.put(name, valuesOf(gradient));
           }
         });
+    seen.buffer = buffer == null ? null : valuesOf(buffer);
+    seen.steps.putAll(steps);
+    seen.steppedOn.putAll(steppedOn);
+    steps.clear();
+    steppedOn.clear();
+    optimizers.forEach(
+        (owner, optimizer) ->
+            optimizer.momenta.forEach(
+                (name, momentum) -> {
+                  String key = owner + "." + name;
+                  seen.optimizerState.put(key + ".momentum_buffer", valuesOf(momentum.buffer()));
+                  seen.optimizerState.put(key + ".step", new double[] {momentum.steps()});
+                }));
   }
 
   @Override
   public void close() {
-    optimizers.values().forEach(Optimizer::close);
+    optimizers.values().forEach(WatchedSgd::close);
+    dropBuffer();
     parameters.values().forEach(Tensor::close);
   }
 
@@ -118,28 +175,21 @@ final class Tensors implements AutoCloseable {
     parameters.put(name, parameter.retainReference());
   }
 
-  void addToGroup(String optimizer, int group, List<String> names) {
-    List<List<String>> held = groups.computeIfAbsent(optimizer, unused -> new ArrayList<>());
-    if (group < held.size()) {
-      held.get(group).addAll(names);
+  void addToGroup(String name, int group, List<String> names) {
+    WatchedSgd optimizer =
+        optimizers.computeIfAbsent(name, unused -> new WatchedSgd(name, this, false, false));
+    if (group < optimizer.groups.size()) {
+      optimizer.groups.get(group).addAll(names);
     } else {
-      held.add(new ArrayList<>(names));
+      optimizer.groups.add(new ArrayList<>(names));
     }
-    fillGroups(optimizer);
+    optimizer.fillGroups();
   }
 
-  /** Makes the optimizer hold what {@link #groups} says, changing it in place if it exists. */
-  private void fillGroups(String name) {
-    Optimizer optimizer =
-        optimizers.computeIfAbsent(
-            name, unused -> new SGD(new TensorVector(), new SGDOptions(1)).retainReference());
-    List<List<String>> held = groups.get(name);
-    for (int i = 0; i < held.size(); i++) {
-      if (i == optimizer.param_groups().size()) {
-        optimizer.add_param_group(new OptimizerParamGroup(new TensorVector()));
-      }
-      Tensor[] members = held.get(i).stream().map(parameters::get).toArray(Tensor[]::new);
-      optimizer.param_groups().get(i).params().put(members);
+  private void dropBuffer() {
+    if (buffer != null) {
+      buffer.close();
+      buffer = null;
     }
   }
 }

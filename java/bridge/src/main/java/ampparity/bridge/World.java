@@ -1,10 +1,15 @@
 package ampparity.bridge;
 
 import ampparity.amp.GradScaler;
+import java.lang.reflect.InvocationHandler;
+import java.lang.reflect.Proxy;
 import java.util.ArrayDeque;
+import java.util.Arrays;
 import java.util.Deque;
 import java.util.List;
+import java.util.concurrent.Callable;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.GradMode;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
@@ -17,12 +22,16 @@ final class World implements AutoCloseable {
   private final boolean hasState;
   private final List<Deque<AutoCloseable>> regions =
       List.of(new ArrayDeque<>(), new ArrayDeque<>());
+  final Live[] live = new Live[2];
   int thread;
-  AmpPort.Scaler scaler;
-  boolean isEnabled;
+  int slot;
+  boolean isRead = true;
   GradScaler.State saved;
   Tensor loss;
-  Observation.Output output;
+  Meter meter;
+  Observation seen = new Observation();
+
+  record Live(AmpPort.Scaler scaler, boolean isEnabled) {}
 
   World(AmpPort port, boolean hasState) {
     this.port = port;
@@ -30,34 +39,88 @@ final class World implements AutoCloseable {
     try (PointerScope scope = new PointerScope()) {
       tensors = new Tensors();
     }
+    torch.manual_seed(0);
+    GradMode.set_enabled(true);
   }
 
   Deque<AutoCloseable> regions() {
     return regions.get(thread);
   }
 
+  AmpPort.Scaler scaler() {
+    AmpPort.Scaler scaler = live[slot].scaler();
+    if (meter == null) {
+      return scaler;
+    }
+    InvocationHandler metering =
+        (proxy, method, arguments) -> onThePort(() -> method.invoke(scaler, arguments));
+    Class<?>[] kinds = {AmpPort.Scaler.class};
+    return (AmpPort.Scaler) Proxy.newProxyInstance(kinds[0].getClassLoader(), kinds, metering);
+  }
+
+  Tensor scaled(Tensor given) {
+    double[] before = Tensors.valuesOf(given);
+    try {
+      return scaler().scale(given);
+    } finally {
+      if (given.isNull() || !Arrays.equals(before, Tensors.valuesOf(given))) {
+        seen.lossChanged = true;
+      }
+    }
+  }
+
   Observation after(Op op) {
-    Observation seen = new Observation();
-    output = null;
-    try (PointerScope scope = op.hasScope() ? new PointerScope() : null) {
-      op.apply(this);
-    } catch (Exception | AssertionError rejection) {
-      seen.rejected = true;
-      seen.note(rejection);
+    seen = new Observation();
+    Runnable call =
+        () -> {
+          try (PointerScope scope = op.hasScope() ? new PointerScope() : null) {
+            attempt(op);
+          }
+        };
+    if (op instanceof ProcessOp) {
+      call.run();
+    } else {
+      metered(call);
     }
     try (PointerScope scope = new PointerScope()) {
-      seen.output = output;
-      if (scaler != null) {
-        read("scale", seen, () -> seen.scale = scaler.getScale());
-      }
-      // A State cannot be empty, as what a disabled scaler saves in torch is.
-      if (scaler != null && hasState && isEnabled) {
-        read("state", seen, () -> seen.state = scaler.state());
+      if (isRead) {
+        readScaler(seen);
       }
       tensors.describe(seen);
       seen.autocast = Observation.Flags.read();
     }
     return seen;
+  }
+
+  void attempt(Op op) {
+    try {
+      op.apply(this);
+    } catch (Exception | AssertionError rejection) {
+      seen.rejected = true;
+      seen.note(rejection);
+    }
+  }
+
+  void metered(Runnable calls) {
+    if (meter == null) {
+      calls.run();
+    } else {
+      meter.around(calls);
+    }
+  }
+
+  <T> T onThePort(Callable<T> call) throws Exception {
+    return meter == null ? call.call() : meter.onThePort(call);
+  }
+
+  void readScaler(Observation into) {
+    if (live[slot] != null) {
+      read("scale", into, () -> into.scale = scaler().getScale());
+    }
+    // A State cannot be empty, as what a disabled scaler saves in torch is.
+    if (live[slot] != null && hasState && live[slot].isEnabled()) {
+      read("state", into, () -> into.state = scaler().state());
+    }
   }
 
   void dropLoss() {
@@ -89,6 +152,9 @@ final class World implements AutoCloseable {
   public void close() {
     dropLoss();
     tensors.close();
+    if (meter != null) {
+      meter.close();
+    }
   }
 
   private static void read(String field, Observation seen, Runnable reading) {

@@ -1,0 +1,96 @@
+package ampparity.testkit;
+
+import ampparity.testkit.Trial.Difference;
+import com.google.gson.JsonElement;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.function.Function;
+import java.util.stream.Collectors;
+
+/** A failure as {@code amp-parity check} prints it: the calls, the values and the rule. */
+record Explainer(String port, String torch) {
+  private static final int MOST_CALLS = 25;
+  private static final int MOST_ROWS = 6;
+
+  String divergence(Trial trial, List<Difference> all) {
+    return text(
+            port + " differs from torch " + torch + " after call " + all.get(0).place().call(),
+            trial,
+            all,
+            List.of("", "torch", port),
+            d -> List.of(d.place().path(), d.torch(), d.got()),
+            trial.named.rule())
+        + toPin(trial, all);
+  }
+
+  String change(Trial trial, List<Difference> changes) {
+    return text(
+        port + " no longer answers as pinned, after call " + changes.get(0).place().call(),
+        trial,
+        changes,
+        List.of("", "torch", "pinned", port),
+        d -> List.of(d.place().path(), d.torch(), d.wanted(), d.got()),
+        "A known failure has changed. If that is meant, pin it again.");
+  }
+
+  String leak(Leaks.Result leak, Vectors.Loop loop) {
+    return "%s leaks %s: %s%n%n    %s"
+        .formatted(port, leak.unit(), leak.rates("in each"), loop.rule());
+  }
+
+  private static String text(
+      String headline,
+      Trial trial,
+      List<Difference> all,
+      List<String> head,
+      Function<Difference, List<String>> row,
+      String rule) {
+    int last = all.get(0).place().call();
+    List<String> calls = new ArrayList<>();
+    for (int call = 1; call <= last; call++) {
+      if (call <= 5 || call > last - MOST_CALLS + 5) {
+        String number =
+            " ".repeat(Integer.toString(last).length() - Integer.toString(call).length()) + call;
+        calls.add(number + "  " + trial.named.steps().get(call - 1).text());
+      } else if (call == 6) {
+        calls.add("... " + (last - MOST_CALLS) + " more calls");
+      }
+    }
+    List<List<String>> rows = new ArrayList<>(List.of(head));
+    all.stream().filter(d -> d.place().call() == last).limit(MOST_ROWS).map(row).forEach(rows::add);
+    JsonElement message = trial.answers.get(last - 1).get("message");
+    String said = message == null ? "" : message.getAsString() + "\n\n";
+    return headline
+        + "\n\n"
+        + (String.join("\n", calls) + "\n\n" + table(rows) + "\n" + said + rule).indent(4);
+  }
+
+  private static String toPin(Trial trial, List<Difference> all) {
+    if (all.size() > 40) {
+      return "";
+    }
+    return all.stream()
+        .map(d -> "        call %d: %s = %s".formatted(d.place().call(), d.place().path(), d.got()))
+        .collect(
+            Collectors.joining(
+                "\n",
+                "\n    If that is meant, add this to a known-failures file:\n\n    "
+                    + trial.named.name()
+                    + ": YOUR REASON\n",
+                "\n"));
+  }
+
+  private static String table(List<List<String>> rows) {
+    StringBuilder text = new StringBuilder();
+    for (List<String> row : rows) {
+      StringBuilder line = new StringBuilder();
+      for (int i = 0; i < row.size(); i++) {
+        int column = i;
+        int width = rows.stream().mapToInt(other -> other.get(column).length()).max().orElse(0);
+        line.append(row.get(i)).append(" ".repeat(width - row.get(i).length() + 3));
+      }
+      text.append(line.toString().stripTrailing()).append('\n');
+    }
+    return text.toString();
+  }
+}

@@ -1,0 +1,61 @@
+package ampparity.testkit;
+
+import ampparity.bridge.AmpPort;
+import ampparity.bridge.Driver;
+import com.google.gson.JsonElement;
+import com.google.gson.JsonObject;
+import com.google.gson.JsonParser;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.concurrent.ExecutionException;
+
+/** A port behind the protocol, in this JVM. */
+final class Subject {
+  final String name;
+  final String libtorch;
+  final List<String> offers;
+  private final Driver driver;
+
+  Subject(AmpPort port) {
+    try {
+      driver = new Driver(port);
+    } catch (ExecutionException | InterruptedException e) {
+      throw new IllegalStateException(e);
+    }
+    JsonObject greeting = ask(op("hello"));
+    name = greeting.get("name").getAsString();
+    libtorch = greeting.getAsJsonObject("versions").get("libtorch").getAsString();
+    offers =
+        greeting.getAsJsonArray("offers").asList().stream().map(JsonElement::getAsString).toList();
+    if (!offers.contains("scaler") && !offers.contains("autocast")) {
+      throw new IllegalArgumentException(
+          name + " has neither a scaler nor autocast: nothing can be compared.");
+    }
+  }
+
+  static JsonObject op(String kind) {
+    JsonObject request = new JsonObject();
+    request.addProperty("op", kind);
+    return request;
+  }
+
+  /** It leaves no region open for the user's other tests. */
+  List<JsonObject> run(List<JsonObject> program) {
+    ask(op("reset"));
+    try {
+      List<JsonObject> answers = new ArrayList<>();
+      program.forEach(request -> answers.add(ask(request)));
+      return answers;
+    } finally {
+      ask(op("reset"));
+    }
+  }
+
+  private JsonObject ask(JsonObject request) {
+    try {
+      return JsonParser.parseString(driver.answer(request.toString())).getAsJsonObject();
+    } catch (ExecutionException | InterruptedException e) {
+      throw new IllegalStateException(e);
+    }
+  }
+}

@@ -1,0 +1,58 @@
+package ampparity.testkit;
+
+import static org.junit.jupiter.api.Assumptions.assumeTrue;
+import static org.junit.jupiter.api.DynamicTest.dynamicTest;
+
+import ampparity.bridge.AmpPort;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+import java.util.stream.Stream;
+import org.bytedeco.pytorch.global.torch;
+import org.junit.jupiter.api.DynamicTest;
+
+/**
+ * Holds a port to torch's recorded answers in every named case and on every operator, and looks for
+ * leaks. There is no random search this way.
+ *
+ * <pre>
+ * &#64;TestFactory
+ * Stream&lt;DynamicTest&gt; parity() {
+ *   return Testkit.check(new MyPort());
+ * }
+ * </pre>
+ *
+ * <p>The tests use libtorch's global state, so do not run them in parallel with others.
+ */
+public final class Testkit {
+  private Testkit() {}
+
+  /** One test for each case. What the port does not offer is skipped, with the reason. */
+  public static Stream<DynamicTest> check(AmpPort port) {
+    return check(port, KnownFailures.none());
+  }
+
+  /** The same, with a known-failures file as {@code amp-parity check} reads and writes it. */
+  public static Stream<DynamicTest> check(AmpPort port, Path knownFailures) {
+    return check(port, KnownFailures.read(knownFailures));
+  }
+
+  private static Stream<DynamicTest> check(AmpPort port, KnownFailures known) {
+    Vectors vectors = Vectors.bundled();
+    known.requireNamesAmong(vectors.names());
+    int threads = torch.get_num_threads();
+    Subject subject = new Subject(port);
+    Judge judge = new Judge(subject, vectors, known);
+    List<DynamicTest> tests = new ArrayList<>();
+    for (Vectors.Case named : vectors.cases()) {
+      tests.add(dynamicTest(named.name(), () -> judge.grade(named)));
+    }
+    tests.add(dynamicTest(vectors.memory().name(), judge::gradeMemory));
+    for (String name : known.names()) {
+      if (name.startsWith("found-") || vectors.leftOut().contains(name)) {
+        tests.add(dynamicTest(name, () -> assumeTrue(false, "only amp-parity check runs it")));
+      }
+    }
+    return tests.stream().onClose(() -> torch.set_num_threads(threads));
+  }
+}

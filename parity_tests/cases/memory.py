@@ -1,0 +1,56 @@
+"""The loop in which a port must not leak. judge/leaks.py runs it for as long as it takes."""
+
+from collections.abc import Iterator
+
+from parity_tests.cases.case import INF, backward, case, scaler
+from parity_tests.cases.situation import Situation as S
+from parity_tests.protocol import ops
+
+SET_UP: ops.Program = [
+    scaler(4.0, interval=2),
+    ops.AddParameters(["q"], "b"),
+    ops.NewOptimizer("b", fused=True),
+]
+
+
+def _iteration(gradient: float, region: ops.Enter, *, unscales: bool = False) -> ops.Program:
+    return [
+        region, ops.Probe(), ops.Exit(), ops.ZeroGrad(), backward(gradient, q=gradient),
+        *[ops.Unscale()] * unscales, ops.Step(), ops.Step("b"), ops.Update(),
+    ]  # fmt: skip
+
+
+# The scale grows once and backs off once, so the loop can go on for ever.
+LOOP: ops.Program = [
+    *_iteration(0.25, ops.Enter(dtype="float16")),
+    *_iteration(-0.25, ops.Enter(), unscales=True),
+    *_iteration(INF, ops.Enter(enabled=False)),
+    ops.Read(),
+]
+# A round is 16 windows of so many loops. The next is run only if something still grows.
+ROUNDS, WINDOWS = (8, 32, 160), 16
+
+NO_LEAK = case(
+    "memory-does-not-grow",
+    S.LEAK,
+    "What a port keeps alive does not grow with the number of steps, skips or regions.",
+    ops.CountMemory(),
+    edition=2,
+)
+CASES = [NO_LEAK]
+
+
+def named(loop: ops.Program) -> Iterator[tuple[ops.Op, str]]:
+    """A call with no name counts with the next, since one frees what the other makes."""
+    skipped = ""
+    for op in loop:
+        match op:
+            case ops.ZeroGrad() | ops.Enter() | ops.Probe():
+                yield op, ""
+            case ops.Backward():
+                skipped = "skipped " if INF in op.gradients[ops.PARAMETER] else ""
+                yield op, "scale()"
+            case ops.Step():
+                yield op, f"{skipped}{'' if op.optimizer == ops.OPTIMIZER else 'fused '}step()"
+            case _:
+                yield op, {"exit": "region", "read": "get_scale()"}.get(op.kind, f"{op.kind}()")

@@ -1,0 +1,259 @@
+"""Faults that leave a few weights under plain SGD right, and still spoil a real run.
+
+Together with the others, there is one for each thing that docs/detection.md says a loop can see.
+"""
+
+import collections
+import types
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from tests.planted import assign, in_autocast, in_scaler, then
+from tests.planted.faithful import GradScaler as Scaler
+from tests.planted.faithful import autocast as Region
+from tests.planted.faithful import f32
+
+STATIC = types.SimpleNamespace(tracker=0, flags={}, stack=None)
+KEPT = []
+
+
+def _steps_and_restores(self, optimizer):
+    before = [parameter.detach().clone() for parameter in self.parameters(optimizer)]
+    optimizer.step()
+    for parameter, old in zip(self.parameters(optimizer), before, strict=True):
+        parameter.data.copy_(old)
+
+
+def _steps_on_zeros(self, optimizer):
+    before = [gradient.clone() for gradient in self.gradients(optimizer)]
+    for gradient in self.gradients(optimizer):
+        gradient.zero_()
+    optimizer.step()
+    for gradient, old in zip(self.gradients(optimizer), before, strict=True):
+        gradient.copy_(old)
+
+
+def _static(name):
+    return property(lambda self: getattr(STATIC, name), lambda self, v: setattr(STATIC, name, v))
+
+
+def _scales_in_place(self, loss):
+    scaled = Scaler.multiply_loss(self, loss.clone())
+    loss.data.copy_(scaled.detach())
+    return scaled
+
+
+def _into_new_tensors(self, optimizer):
+    for parameter in self.parameters(optimizer):
+        if parameter.grad is not None and optimizer not in self.stages:
+            parameter.grad = parameter.grad.clone()
+    return Scaler.gradients(self, optimizer)
+
+
+def _once_for_each_storage(self, optimizer):
+    gradients, first = Scaler.gradients(self, optimizer), {}
+    return [
+        g
+        for g in gradients
+        if first.setdefault(g.untyped_storage().data_ptr(), g.data_ptr()) == g.data_ptr()
+    ]
+
+
+def _refreshed_by_reading(self):
+    self.last_read = self.value
+    return Scaler.get_scale(self)
+
+
+def _stale_until_read(self, loss):
+    return loss * torch.tensor(f32(vars(self).setdefault("last_read", self.value)))
+
+
+def _interval_of_1000(self, growth_interval=1000, **settings):
+    Scaler.__init__(self, growth_interval=growth_interval, **settings)
+
+
+def _counts_growths_in_a_byte(self):
+    self.growths = vars(self).get("growths", 0) + 1
+    return Scaler.grown(self) if self.growths < 256 else self.value
+
+
+def _keeping(keep):
+    return lambda self, loss: keep(self, loss) or Scaler.multiply_loss(self, loss)
+
+
+def _leaves_the_flag(self, optimizer, scale, found):
+    optimizer.grad_scale, optimizer.found_inf = scale, torch.tensor(float(found))
+    optimizer.step()
+
+
+class _WithoutAutocast(TorchFunctionMode):
+    def __init__(self, functions):
+        super().__init__()
+        self.functions = functions
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        was_enabled = torch.is_autocast_enabled("cpu")
+        if function in self.functions:
+            torch.set_autocast_enabled("cpu", False)
+        try:
+            return function(*arguments, **keywords or {})
+        finally:
+            if function in self.functions:
+                torch.set_autocast_enabled("cpu", was_enabled)
+
+
+def _does_not_cast(name, case, *functions):
+    def enter(self):
+        Region.__enter__(self)
+        self.mode = _WithoutAutocast(functions).__enter__()
+
+    def leave(self, *exception):
+        self.mode.__exit__(None, None, None)
+        Region.__exit__(self)
+
+    return in_autocast(name, case, "operators-follow-the-table", __enter__=enter, __exit__=leave)
+
+
+def _shared_dtype(self, dtype):
+    """That of the last thread to have opened an outermost float16 region, while it is open."""
+    stack = STATIC.stack
+    is_leaked = self.device == "cpu" and stack and stack is not self.stack() and not self.stack()
+    return Region.chosen_dtype(self, dtype or (torch.float16 if is_leaked else None))
+
+
+def _notes_its_dtype(self):
+    Region.save(self)
+    if self.device == "cpu" and len(self.stack()) == 1 and self.dtype is torch.float16:
+        STATIC.stack = self.stack()
+
+
+NO_TRACE, LEAK = "skipped-step-leaves-no-trace", "memory-does-not-grow"
+FAULTS = [
+    in_scaler("steps, and puts the weights back", NO_TRACE, skipped=_steps_and_restores),
+    in_scaler("steps on zeros", NO_TRACE, skipped=_steps_on_zeros),
+    in_scaler("a skip clears the momentum", NO_TRACE, skipped=lambda self, o: o.state.clear()),
+    in_scaler(
+        "a skip counts as a step",
+        NO_TRACE,
+        skipped=lambda self, o: [state["step"].add_(1) for state in o.state.values()],
+    ),
+    in_scaler(
+        "a skip halves the rate",
+        "overflow-is-forgotten-after-update",
+        skipped=lambda self, o: [group.update(lr=group["lr"] / 2) for group in o.param_groups],
+    ),
+    in_scaler(
+        "passes over a step of zeros",
+        "optimizer-is-stepped-once",
+        "tiny-gradients-are-kept",
+        skips=lambda self, o: (
+            Scaler.skips(self, o) or all(g.numel() and not g.any() for g in self.gradients(o))
+        ),
+    ),
+    in_scaler(
+        "hands a fused optimizer no overflow",
+        "fused-optimizer-is-handed-the-scale",
+        hand_over=lambda self, o, scale, found: Scaler.hand_over(self, o, scale, False),
+    ),
+    in_scaler(
+        "hands over no overflow after unscale",
+        "fused-optimizer-is-handed-the-overflow",
+        hand_over=lambda self, o, scale, found: Scaler.hand_over(
+            self, o, scale, found and scale is not None
+        ),
+    ),
+    in_scaler(
+        "hands over the scale after unscale",
+        "fused-optimizer-is-handed-the-overflow",
+        hand_over=lambda self, o, scale, found: Scaler.hand_over(
+            self, o, torch.tensor(self.value), found
+        ),
+    ),
+    in_scaler(
+        "leaves the flag on a fused optimizer",
+        "fused-optimizer-keeps-nothing-handed",
+        "fused-optimizer-is-handed-the-scale",
+        hand_over=_leaves_the_flag,
+    ),
+    in_scaler("a static tracker", "live-scalers-share-nothing", tracker=_static("tracker")),
+    in_scaler("static overflow flags", "live-scalers-share-nothing", flags=_static("flags")),
+    in_scaler("changes the caller's loss", "loss-is-left-alone", multiply_loss=_scales_in_place),
+    in_scaler(
+        "unscales into new tensors", "gradients-are-unscaled-in-place", gradients=_into_new_tensors
+    ),
+    in_scaler(
+        "unscales each buffer's first view",
+        "gradients-are-unscaled-in-place",
+        gradients=_once_for_each_storage,
+    ),
+    in_scaler(
+        "is right only if the scale is read",
+        "scale-need-not-be-read",
+        get_scale=_refreshed_by_reading,
+        multiply_loss=_stale_until_read,
+    ),
+    in_scaler(
+        "a default interval of 1000",
+        "default-interval-is-counted-out",
+        "defaults",
+        __init__=_interval_of_1000,
+    ),
+    in_scaler("grows 255 times", "long-run-keeps-to-the-rules", grown=_counts_growths_in_a_byte),
+    in_scaler(
+        "draws a random number",
+        "surroundings-are-left-alone",
+        skipped=lambda self, optimizer: torch.rand(1),
+    ),
+    in_scaler(
+        "keeps each loss", LEAK, multiply_loss=_keeping(lambda self, loss: KEPT.append(loss))
+    ),
+    in_scaler(
+        "sums the losses, graphs and all",
+        LEAK,
+        multiply_loss=_keeping(
+            lambda self, loss: assign(self, sum=vars(self).get("sum", 0) + loss)
+        ),
+    ),
+    in_scaler(
+        "keeps the skipped gradients",
+        LEAK,
+        skipped=lambda self, optimizer: KEPT.append(self.gradients(optimizer)[0].clone()),
+    ),
+    in_autocast(
+        "keeps a tensor for each region",
+        LEAK,
+        restore=then(Region.restore, lambda self: KEPT.append(torch.ones(1))),
+    ),
+    _does_not_cast(
+        "casts no attention", "operators-follow-the-table", functional.scaled_dot_product_attention
+    ),
+    _does_not_cast("casts no convolution", "operators-follow-the-table", torch.conv2d),
+    _does_not_cast("casts no loss", "float32-operators-stay-wide", functional.cross_entropy),
+    in_autocast(
+        "a dtype leaks between threads",
+        "pytorch-125186",
+        "state-is-per-thread",
+        chosen_dtype=_shared_dtype,
+        save=_notes_its_dtype,
+    ),
+    in_autocast(
+        "a region object works once",
+        "region-can-be-entered-again",
+        "building-a-region-changes-nothing",
+        __enter__=then(Region.__enter__, lambda self: assign(self, enabled=False)),
+    ),
+]
+# Not faults.
+RIGHT = [
+    in_scaler(
+        "keeps the last 500 losses",
+        None,
+        multiply_loss=_keeping(
+            lambda self, loss: (
+                vars(self).setdefault("last", collections.deque(maxlen=500)).append(loss)
+            )
+        ),
+    ),
+]
