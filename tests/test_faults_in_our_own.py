@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support import copy_of_the_sources, edit, run
+from tests.support import ROOT, copy_of_the_sources, edit, run
 
 JAVA = "java/amp/src/main/java/ampparity/amp"
 SPECIFICATION = "python_ref/state"
@@ -36,3 +36,27 @@ def test_the_suite_goes_red(fault, tmp_path):
     assert result.returncode == 1
     assert {subject.lower() for subject, _ in accused} == {fault.partition("-")[0]}
     assert min(int(calls) for _, calls in accused) <= 8
+
+
+SCOPE = "try (PointerScope scope = new PointerScope()) {"
+SCOPES = [
+    (file.name, found.start())
+    for file in sorted((ROOT / JAVA).glob("*.java"))
+    for found in re.finditer(r"new PointerScope\(", file.read_text())
+]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "position"), SCOPES)
+def test_the_suite_goes_red_without_any_one_pointer_scope(name, position, tmp_path):
+    file = copy_of_the_sources(tmp_path) / JAVA / name
+    text = file.read_text()
+    start = text.rindex("try (", 0, position)
+    assert text.startswith(SCOPE, start)
+    file.write_text(
+        text[:start] + "try (java.io.StringReader none = null) {" + text[start + len(SCOPE) :]
+    )
+    command = [sys.executable, "-m", "pytest", "parity_tests/test_cases.py", "-k", "memory"]
+    result = run(command, tmp_path, PYTHONPATH=tmp_path)
+    assert result.returncode == 1, result.stdout
+    assert re.search(r"Java (leaks|leaves)", result.stdout)

@@ -17,7 +17,7 @@ from parity_tests.runs.comparison import Comparison
 from parity_tests.runs.sides import Plan, start_sides
 from python_ref.checkpoint import load_weights, save_weights
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
-from tests.support import ROOT, copy_of_the_sources, java_command, run
+from tests.support import ROOT, copy_of_the_sources, edit, java_command, run
 
 pytestmark = pytest.mark.long
 
@@ -112,12 +112,27 @@ def test_a_file_over_2_gb_crosses_both_ways_without_a_second_copy(tmp_path, save
     assert (model["weight"][-1], model["weight"].count_nonzero()) == (1, 1)
 
 
-def test_a_separate_maven_project_trains_with_the_installed_jars(tmp_path):
-    (ours := tmp_path / "ours").mkdir()
-    built = run(["mvn", "-B", "-q", "install", "-DskipTests"], copy_of_the_sources(ours))
+@pytest.fixture(scope="module")
+def installed_jars(tmp_path_factory):
+    ours = copy_of_the_sources(tmp_path_factory.mktemp("ours"))
+    built = run(["mvn", "-B", "-q", "install", "-DskipTests"], ours)
     assert built.returncode == 0, built.stdout
     for kind in ("sources", "javadoc"):
-        assert len(list(ours.glob(f"java/*/target/*-{kind}.jar"))) >= 3
+        assert len(list(ours.glob(f"java/*/target/*-{kind}.jar"))) >= 4
+
+
+def test_a_separate_maven_project_checks_its_port_with_the_testkit(installed_jars, tmp_path):
+    theirs = shutil.copytree(ROOT / "examples/maven_testkit", tmp_path / "theirs")
+    result = run(["mvn", "-B", "test"], theirs)
+    assert result.returncode == 0, result.stdout
+    total, skipped = re.findall(r"Tests run: (\d+), .* Skipped: (\d+)", result.stdout)[-1]
+    assert int(total) - int(skipped) > 100
+    edit(theirs / "src/test/java/MyPort.java", ".backoffFactor(settings.backoffFactor())", "")
+    result = run(["mvn", "-B", "test"], theirs)
+    assert (result.returncode, "MyPort differs from torch" in result.stdout) == (1, True)
+
+
+def test_a_separate_maven_project_trains_with_the_installed_jars(installed_jars, tmp_path):
     theirs = shutil.copytree(ROOT / "examples/maven_project", tmp_path / "theirs")
     runs = [run(["mvn", "-B", "-q", "compile", "exec:exec"], theirs) for _ in range(2)]
     assert [result.returncode for result in runs] == [0, 0], runs[0].stdout

@@ -5,12 +5,13 @@ from typing import get_args
 
 import pytest
 
-from parity_tests.cases import CASES
+from parity_tests.cases import CASES, cases_for
 from parity_tests.cases.situation import MISUSE, Situation
 from parity_tests.judge import rules
 from parity_tests.judge.situations import situations
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
+from parity_tests.protocol.world import first_objection
 from parity_tests.search.parts import drawing, parts
 from parity_tests.subjects.oracle import Oracle
 from parity_tests.subjects.port import Children, torch_itself
@@ -22,6 +23,9 @@ OF_ANY_CALL = {
     Situation.WEIGHTS_AT_REST,
     Situation.GRADIENTS_AT_REST,
     Situation.LEGAL_CALL,
+    Situation.SKIP_LEAVES_NO_TRACE,
+    Situation.STEPPED_ONCE,
+    Situation.LOSS_AT_REST,
 }
 
 
@@ -38,10 +42,16 @@ def reached(children, programs):
 
 
 def test_each_case_reaches_what_it_is_about(children):
-    programs = [case.program for case in CASES.values()]
-    for case, met in zip(CASES.values(), reached(children, programs), strict=True):
+    programs = [case.program for case in cases_for()]
+    for case, met in zip(cases_for(), reached(children, programs), strict=True):
         assert set(case.about) <= met | OF_ANY_CALL, case.name
         assert MISUSE.isdisjoint(met) == MISUSE.isdisjoint(case.about), case.name
+
+
+def test_each_case_makes_sense():
+    assert {name: first_objection(case.program) for name, case in CASES.items()} == dict.fromkeys(
+        CASES
+    )
 
 
 def test_each_situation_has_its_case_and_can_be_named_as_a_cause():
@@ -57,7 +67,8 @@ def test_each_op_is_in_a_case():
 
 
 def test_the_searches_draw_every_op_and_reach_every_situation(children):
-    met, used = {*OF_ANY_CALL, Situation.GARBAGE_COLLECTION}, {ops.CollectGarbage}  # too slow
+    met = {*OF_ANY_CALL, Situation.GARBAGE_COLLECTION, Situation.LEAK}  # those two are too slow
+    used = {ops.CollectGarbage, ops.CountMemory}
     with drawing(parts(), set(Feature), children.cache) as drawn:
         for programs in drawn:
             met = met.union(*reached(children, programs))

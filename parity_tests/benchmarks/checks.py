@@ -19,7 +19,7 @@ _IMPORT = (sys.executable, "-P", "-c", "import torch")
 
 def measure(device: str) -> Iterator[Ratio]:
     with tempfile.TemporaryDirectory() as folder:
-        ports = {"a Python port": (["--python", "python_ref"], 4.0)}
+        ports = {"a Python port": (["--python", "python_ref"], 5.0)}
         if rust := _built_rust_example(Path(folder)):
             ports["the Rust example"] = ["--command", str(rust)], 1.0
         for name, (flags, target) in ports.items():

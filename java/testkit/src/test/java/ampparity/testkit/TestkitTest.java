@@ -94,9 +94,18 @@ class TestkitTest {
   void itReadsTheChecksFilesHoweverTheyWereSaved() throws IOException {
     Path known =
         file(
-            "\ufeffversion: 2\r\nedition: 2\r\n\r\n# clamped\r\nScale-Has-No-Floor: on purpose\r\n"
-                + "    Call 4: scale = 1.0  # not 0.5, after update()\r\n"
-                + "found-x: only the search\r\n    {\"op\":\"enter\"}\r\n    call 1: rejected = True\r\n");
+            """
+            \ufeffversion: 2
+            edition: 2
+
+            # clamped
+            Scale-Has-No-Floor: on purpose
+                Call 4: scale = 1.0  # not 0.5, after update()
+            found-x: only the search
+                {"op":"enter"}
+                call 1: rejected = True
+            """
+                .replace("\n", "\r\n"));
     Map<String, String> outcomes = outcomes(Testkit.check(flooredAt(1), known), ".*floor|found.*");
     assertThat(outcomes.get(FLOOR)).isEqualTo("known: on purpose");
     assertThat(outcomes.get("scale-has-no-small-floor")).contains("differs from torch");
