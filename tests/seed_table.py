@@ -32,7 +32,7 @@ def alone(name, plant):
     calls = [len(f.shortest.calls) for f in report.faults if f.shortest.cause == fault.rule]
     with tempfile.TemporaryDirectory() as folder:
         report.pinned.write(known := Path(folder, "known.txt"))
-        pinned = [check(known=known), check(known=known, seed=1, examples=75)]
+        pinned = [check(known=known), check(known=known, cases=[], seed=1, examples=75)]
     is_good = calls and (calls[0] <= SHORT or name in NEEDS_MORE) and all(pinned)
     is_found = any(o.area == "search" and o.status == "failed" for o in report.outcomes)
     print(name, causes(report), calls, *map(causes, pinned), "" if is_good else "BAD", flush=True)

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from parity_tests.cases import CASES
+from parity_tests.cases import cases_for
 from tests.support import RELEASED, ROOT, amp_parity
 
 FEW = ("--examples", "10")
@@ -72,7 +72,7 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     assert "about to fault <&>\\x1b[2J" in result.stdout
 
     entries = list(ElementTree.parse(folder / "out/junit.xml").iter("testcase"))
-    assert len(entries) == len(CASES) + 3
+    assert len(entries) == len(cases_for()) + 3
     report = json.loads((folder / "out/report.json").read_text())
     failed = [
         case["name"]

@@ -61,6 +61,7 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
         "growth-needs-equality",
         "growth-to-infinity-is-refused",
         "inner-region-keeps-the-cache",
+        "memory-does-not-grow",
         "nothing-comes-before-scale",
         "scalar-float16-loss-is-promoted",
         "scale-has-no-floor",
@@ -88,6 +89,7 @@ def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
         "growth-to-infinity-is-refused",
         "scalar-float16-loss-is-promoted",
         "step-needs-a-gradient",
+        "update-needs-a-check",
     }
 
 

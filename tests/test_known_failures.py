@@ -56,8 +56,8 @@ def test_the_search_passes_over_a_known_cause_says_so_and_finds_a_new_one(plant,
     report.require_parity()
     assert "compared only up to a known difference" in report.verdict
     assert "not pinned" not in report.verdict
-    report = searched(plant, "floor at 1", "misses NaN", known=known)
-    assert "nan-skips-the-step" in causes(report)
+    report = searched(plant, "floor at 1", "takes a second step", known=known)
+    assert "second-step" in causes(report)
 
 
 def test_what_only_the_search_finds_is_pinned_with_its_program(plant, stored):

@@ -59,7 +59,7 @@ def test_a_port_that_cannot_try_its_own_defaults_says_so():
 
 def test_a_port_is_not_blamed_for_a_rule_that_its_libtorch_changed():
     report = check(Port.command(bare_port("on-2.13")), keyword=FLOOR[1])
-    assert "without the rule that libtorch changed, since it runs on 2.13.0" in report.verdict
+    assert "without the rules that depend on libtorch, since it runs on 2.13.0" in report.verdict
 
 
 @pytest.mark.parametrize("mistake", [["--command", "./missing"], ["--seed", "x"], ["--no-such"]])
@@ -100,3 +100,15 @@ def test_a_ports_text_cannot_start_a_line():
     report = check(Port.command(bare_port("floors", "forges")), keyword="floor or \nPARITY")
     assert [line for line in report.text().splitlines() if line.startswith("PARITY")] == []
     assert report.text().splitlines()[-1].startswith("NO PARITY")
+
+
+def test_arguments_in_another_order_are_named(tmp_path, monkeypatch):
+    (tmp_path / "swapped.py").write_text(
+        "import python_ref\n"
+        "def autocast(device_type, enabled, dtype=None, cache_enabled=None):\n"
+        "    return python_ref.autocast(device_type, dtype, enabled, cache_enabled)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    report = check(Port.python("swapped"), keyword="regions-nest")
+    assert report.exit_status == 0
+    assert "not compared: autocast's arguments by position" in report.verdict

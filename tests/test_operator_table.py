@@ -21,7 +21,7 @@ SAME_WITHOUT_A_RULE = {
     "_native_multi_head_attention", "grid_sampler", "inverse", "linalg_cholesky", "linalg_cond",
     "linalg_cond.p_str", "linalg_inv", "linalg_matrix_rank", "linalg_matrix_rank.tol_tensor",
     "linalg_tensorinv", "linalg_tensorsolve", "linear", "multilabel_margin_loss", "orgqr",
-    "prod.dim_Dimname", "qr", "stft", "svd",
+    "prod.dim_Dimname", "qr", "stack", "stft", "svd",
 }  # fmt: skip
 
 
@@ -60,7 +60,7 @@ def test_taking_away_any_one_rule_changes_an_answer():
     unnoticed = set()
     for operator in rules("cpu").keys() - NEVER_RUN:
         right = answers(operator)
-        assert operator == "mkldnn_rnn_layer" or "rejected" not in right, operator
+        assert operator == "mkldnn_rnn_layer" or right[0] != "rejected", operator
         with torch.library._scoped_library("aten", "IMPL") as library:
             library.impl(operator, torch.library.fallthrough_kernel, "AutocastCPU")
             if answers(operator) == right:

@@ -8,7 +8,7 @@ from parity_tests.cases.case import case
 from parity_tests.cases.situation import Situation
 from tests.planted.pairs import PAIRS
 from tests.planted.switch import FAULTS
-from tests.planted.trials import SHORT, causes, searched
+from tests.planted.trials import SHORT, causes, planting, searched
 from tests.support import ROOT
 
 
@@ -29,6 +29,12 @@ def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypa
     )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
     assert causes(check(Port.python("stateless"), keyword="default")) == ["defaults"]
+
+
+def test_a_step_that_takes_arguments_must_hand_them_on():
+    with planting() as plant:
+        report = plant("drops step's arguments", cases=[CASES["finite-step-is-taken"]])
+    assert "did not hand step's arguments on" in report.text()
 
 
 def test_the_port_that_they_are_planted_in_passes(plant):

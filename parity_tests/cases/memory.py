@@ -26,6 +26,7 @@ LOOP: ops.Program = [
     *_iteration(-0.25, ops.Enter(), unscales=True),
     *_iteration(INF, ops.Enter(enabled=False)),
     ops.Read(),
+    ops.ReplaceOptimizer(),
 ]
 # A round is 16 windows of so many loops. The next is run only if something still grows.
 ROUNDS, WINDOWS = (8, 32, 160), 16
@@ -33,7 +34,7 @@ ROUNDS, WINDOWS = (8, 32, 160), 16
 NO_LEAK = case(
     "memory-does-not-grow",
     S.LEAK,
-    "What a port keeps alive does not grow with the number of steps, skips or regions.",
+    "What a port keeps alive does not grow with the number of steps, skips, regions or optimizers.",
     ops.CountMemory(),
     edition=2,
 )
@@ -53,4 +54,11 @@ def named(loop: ops.Program) -> Iterator[tuple[ops.Op, str]]:
             case ops.Step():
                 yield op, f"{skipped}{'' if op.optimizer == ops.OPTIMIZER else 'fused '}step()"
             case _:
-                yield op, {"exit": "region", "read": "get_scale()"}.get(op.kind, f"{op.kind}()")
+                yield (
+                    op,
+                    {
+                        "exit": "region",
+                        "read": "get_scale()",
+                        "replace_optimizer": "new optimizer",
+                    }.get(op.kind, f"{op.kind}()"),
+                )

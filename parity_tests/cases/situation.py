@@ -63,6 +63,7 @@ class Situation(Enum):
     HUGE_GRADIENT = "huge-finite-gradient-is-finite"
     UNSCALING_OVERFLOWS = "reciprocal-can-be-infinite"
     SHARED_BUFFER = "gradients-are-unscaled-in-place"
+    RATE_OF_ZERO = "rate-of-zero-is-no-exception"
     FUSED_STEP = "fused-optimizer-is-handed-the-scale"
     FUSED_AFTER_UNSCALE = "fused-optimizer-is-handed-the-overflow"
     # What came before
@@ -103,6 +104,7 @@ class Situation(Enum):
     EXIT_BY_EXCEPTION = "exception-restores"
     CACHE_AFTER_LAST_EXIT = "last-exit-clears-the-cache"
     CACHE_ACROSS_NESTING = "inner-region-keeps-the-cache"
+    WRAPPED_CALL = "region-wraps-a-function"
     RAW_FLAGS = "raw-flags-are-saved-and-restored"
     PREPARED_REGION = "building-a-region-changes-nothing"
     DEEP_NESTING = "regions-nest-deeply"

@@ -36,7 +36,7 @@ _MISUSE = [
 _HOLDINGS = [
     S.SHARED_BUFFER, S.SPARSE_GRADIENT, S.STRIDED_GRADIENT, S.BFLOAT16_GRADIENT, S.FLOAT64_GRADIENT,
     S.FROZEN_PARAMETER, S.SHARED_PARAMETER, S.EMPTY_GRADIENT, S.ODD_SHAPE, S.SEVERAL_GROUPS,
-    S.SEVERAL_OPTIMIZERS,
+    S.SEVERAL_OPTIMIZERS, S.RATE_OF_ZERO,
 ]
 _VALUES = [
     S.UNSCALING_OVERFLOWS, S.HUGE_GRADIENT, S.GRADIENT_BEYOND_FLOAT16, S.NAN_GRADIENT,
@@ -48,16 +48,18 @@ UNUSUAL = [
     # Detours that no ordinary program takes.
     _Line([S.LOSS_AT_REST], ["loss_changed"], when="always"),
     _Line([S.SHARED_BUFFER], ["buffer"], when="always"),
-    _Line([S.SURROUNDINGS, S.OPERATOR, S.LEAK]),
+    _Line([S.SURROUNDINGS, S.OPERATOR, S.LEAK, S.WRAPPED_CALL]),
     _Line([S.TWO_SCALERS, S.UNREAD], when="so far"),
     _Line([S.DEFAULTS], calls=["repeat"], when="so far"),
     _Line([S.LONG_RUN], when="so far"),
     _Line([S.EMPTY_STATE, S.BEFORE_FIRST_SCALE]),
-    _Line([S.FUSED_AFTER_UNSCALE, S.FUSED_STEP], when="so far"),
+    _Line([S.FUSED_STEP], _TENSORS, when="so far", given=S.DISABLED),
     _Line([S.GARBAGE_COLLECTION, S.SECOND_THREAD, S.SCALER_IN_REGION], when="so far"),
     _Line([S.DISABLED]),
     _Line([S.SAVED_STATE], ["state.missing", "state.readable"], when="always"),
     _Line([S.NO_GRADIENTS], ["rejected"], when="so far"),
+    _Line([S.UPDATE_WITHOUT_CHECK], ["accepts"]),
+    _Line([S.FUSED_AFTER_UNSCALE, S.FUSED_STEP], when="so far"),
     _Line(
         [S.SECOND_SCALER, S.MANUAL_UPDATE_MID_ITERATION, S.LOAD_MID_ITERATION,
          S.SETTER_MID_ITERATION, S.SCALING_AFTER_STEP],

@@ -128,11 +128,8 @@ def _parts_used_by(op: ops.Op) -> set[Feature]:
         return {Feature.SCALER, Feature.AUTOCAST}
     if isinstance(op, ops.NewScaler | ops.ScalerOp | ops.WatchOp):
         return {Feature.SCALER}
-    return (
-        {Feature.AUTOCAST}
-        if isinstance(op, ops.RegionOp | ops.Probe | ops.RunOperator | ops.SwitchThread)
-        else set()
-    )
+    in_regions = ops.RegionOp | ops.Probe | ops.RunOperator | ops.CallInRegion | ops.SwitchThread
+    return {Feature.AUTOCAST} if isinstance(op, in_regions) else set()
 
 
 def _tensors_read_by(op: ops.Op, world: World) -> list[str]:
@@ -140,6 +137,8 @@ def _tensors_read_by(op: ops.Op, world: World) -> list[str]:
         held = world.held_by(op.optimizer)
         states = (f"optimizer_state.{op.optimizer}.{name}.momentum_buffer" for name in held)
         return [*states, *(f"gradients.{name}" for name in held)]
+    if isinstance(op, ops.ShareBuffer):
+        return [f"gradients.{name}" for name in world.parameters]
     if isinstance(op, ops.Probe | ops.Forward):
         return [f"parameters.{name}" for name in world.parameters]
     return []

@@ -20,6 +20,7 @@ class Feature(StrEnum):
     FLOAT64 = "float64"
     STRIDED = "strided"
     SPARSE = "sparse"
+    SPARSE_ROWS = "sparse-rows"
     STEPS = "steps"
     FUSED = "fused"
     SCALERS = "scalers"
@@ -34,15 +35,18 @@ class Feature(StrEnum):
     THREADS = "threads"
     MODEL = "model"
     OPERATORS = "operators"
+    WRAPPED_CALLS = "wrapped-calls"
 
 
 # An adapter that owns the tensors offers these for any port that has the part.
 WITH_A_SCALER = frozenset({
     Feature.SCALER, Feature.SCALE_OUTPUT, Feature.PARAMETERS, Feature.OPTIMIZERS,
     Feature.SET_GRADIENT, Feature.FLOAT16, Feature.BFLOAT16, Feature.FLOAT64, Feature.STRIDED,
-    Feature.SPARSE, Feature.STEPS, Feature.SCALERS, Feature.ALIASES, Feature.UNREAD,
+    Feature.SPARSE, Feature.SPARSE_ROWS, Feature.STEPS, Feature.SCALERS, Feature.ALIASES,
+    Feature.UNREAD,
 })  # fmt: skip
-WITH_AUTOCAST = frozenset(
-    {Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS, Feature.OPERATORS}
-)
+WITH_AUTOCAST = frozenset({
+    Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS, Feature.OPERATORS,
+    Feature.WRAPPED_CALLS,
+})  # fmt: skip
 WITH_EITHER = frozenset({Feature.REPEAT, Feature.SURROUNDINGS, Feature.MEMORY})

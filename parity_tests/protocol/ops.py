@@ -157,7 +157,7 @@ class AddParameters(Call, frozen=True):
 
 
 class SetGradient(Call, frozen=True):
-    """Replaces a gradient with these values, unscaled. `indices` places a sparse one's values."""
+    """Replaces a gradient with these values, unscaled. `indices` places a sparse one's rows."""
 
     values: list[float]
     parameter: str = PARAMETER
@@ -189,6 +189,7 @@ class NewOptimizer(Call, frozen=True):
     optimizer: str = OPTIMIZER
     momentum: bool = False
     fused: bool = False
+    rate: Literal[0, 1] = 1
 
 
 class ShareBuffer(Call, frozen=True):
@@ -253,6 +254,14 @@ class SwitchThread(Call, frozen=True):
     """Moves to the other of two threads, which makes the following calls."""
 
 
+class CallInRegion(Call, frozen=True):
+    """Calls a function that a CPU region wraps, as a decorator if the port's regions are such."""
+
+    dtype: Literal["float16", "bfloat16"] = "float16"
+    exception: bool = False
+    with_gradients: bool = True
+
+
 class RunOperator(Call, frozen=True):
     """Calls one of libtorch's operators on new tensors, and gives the dtypes of its results."""
 
@@ -302,7 +311,7 @@ RegionOp = Enter | Prepare | Exit | SetFlags | ClearCache
 WatchOp = SwitchScaler | StopReading | Read
 Op = (
     NewScaler | ScalerOp | WatchOp | TensorOp | RegionOp | Probe | RunOperator | Forward
-    | SwitchThread | CollectGarbage | Repeat | LookAround | CountMemory
+    | CallInRegion | SwitchThread | CollectGarbage | Repeat | LookAround | CountMemory
 )  # fmt: skip
 Request = Hello | Reset | Op
 Program = list[Op]
@@ -339,6 +348,8 @@ def needs(op: Op) -> set[Feature]:
             return {Feature.PARAMETERS}
         case ReplaceOptimizer():
             return {Feature.OPTIMIZERS}
+        case SetGradient() if op.layout == "sparse" and len(op.values) > len(op.indices):
+            return {Feature.SET_GRADIENT, Feature.SPARSE, Feature.SPARSE_ROWS}
         case SetGradient():
             return {Feature.SET_GRADIENT} | _needed_for(op.layout)
         case ClearGradient():
@@ -359,6 +370,8 @@ def needs(op: Op) -> set[Feature]:
             return {Feature.UNREAD}
         case RunOperator():
             return {Feature.OPERATORS}
+        case CallInRegion():
+            return {Feature.WRAPPED_CALLS}
         case Repeat():
             return {Feature.REPEAT} | needs_of(list(op.calls))
         case LookAround():

@@ -138,7 +138,7 @@ class World:
                 self.is_read = isinstance(op, ops.Read)
             case ops.NewOptimizer() | ops.ReplaceOptimizer():
                 self.kinds.pop(op.optimizer, None)
-                if isinstance(op, ops.NewOptimizer) and (op.momentum or op.fused):
+                if isinstance(op, ops.NewOptimizer) and op != ops.NewOptimizer(op.optimizer):
                     self.kinds[op.optimizer] = op
             case ops.Repeat():
                 for call in op.calls:
@@ -203,7 +203,7 @@ class World:
 
 _REPEATABLE = (
     ops.ZeroGrad, ops.Backward, ops.Unscale, ops.Step, ops.Update, ops.Read, ops.Enter, ops.Exit,
-    ops.Probe,
+    ops.Probe, ops.ReplaceOptimizer,
 )  # fmt: skip
 _SPOILS_THE_LOSS = (ops.BackwardLoss, ops.Step, ops.Bump, ops.ReplaceParameter, ops.SetGradient)
 
@@ -241,7 +241,10 @@ def _is_a_sample(op: ops.RunOperator) -> bool:
 
 def _fits(op: ops.SetGradient, parameter: Parameter) -> bool:
     if op.layout == "sparse":
-        in_range = all(0 <= index < parameter.size for index in op.indices)
-        return len(parameter.shape) == 1 and len(op.indices) == len(op.values) and in_range
+        rows, *row = parameter.shape or (0, 0)
+        in_range = all(0 <= index < rows for index in op.indices)
+        has_rows = math.prod(row) > 1 and bool(op.indices)
+        is_whole = len(op.indices) * math.prod(row) == len(op.values)
+        return in_range and is_whole and (not row or has_rows)
     is_matrix = len(parameter.shape) == 2
     return len(op.values) == parameter.size and (is_matrix or op.layout != "transposed")

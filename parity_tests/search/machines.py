@@ -63,7 +63,9 @@ _entries = st.builds(
 _low_precision: st.SearchStrategy[Literal["float16", "bfloat16"]] = st.sampled_from(
     ["float16", "bfloat16"]
 )
-_optimizers = st.builds(ops.NewOptimizer, momentum=one_in(3), fused=one_in(4))
+_optimizers = st.builds(
+    ops.NewOptimizer, momentum=one_in(3), fused=one_in(4), rate=st.sampled_from([*[1] * 11, 0])
+)
 _operand_dtypes = st.sampled_from(["float32", "float32", "float16", "bfloat16"])
 # The cases have all operators. Here they meet nested regions, and other threads.
 _COMMON_OPERATORS = ["linear", "conv1d", "scaled_dot_product_attention", "mse_loss", "cat", "relu"]
@@ -172,10 +174,11 @@ class ScalerMachine(ProgramMachine):
     def set_gradient(self, gradients: Gradients, layout: ops.Layout, choice: int) -> None:
         name = self.parameter(choice)
         parameter = self.world.parameters[name]
-        if layout == "sparse" and len(parameter.shape) == 1 and parameter.size:
+        if layout == "sparse" and parameter.shape and parameter.size:
             stored = (0, 0, 1, 1)[: gradients.position % 5]  # none to four, with duplicates
-            indices = tuple(index % parameter.size for index in stored)
-            self.emit(ops.SetGradient(gradients.of_sizes([len(indices)])[0], name, layout, indices))
+            indices = tuple(index % parameter.shape[0] for index in stored)
+            (rows,) = gradients.of_sizes([len(indices) * math.prod(parameter.shape[1:])])
+            self.emit(ops.SetGradient(rows, name, layout, indices))
             return
         if layout in ("sparse", "transposed"):
             layout = "transposed" if len(parameter.shape) == 2 else "strided"
@@ -301,6 +304,10 @@ class AutocastMachine(ProgramMachine):
     )
     def run_operator(self, operator: str, first: OperandDtype, others: OperandDtype) -> None:
         self.emit(ops.RunOperator(operator, in_dtypes(SAMPLES[operator], first, others)))
+
+    @rule(call=st.builds(ops.CallInRegion, _low_precision, one_in(3), st.booleans()))
+    def call_in_a_region(self, call: ops.Op) -> None:
+        self.emit(call)
 
     @rule()
     def switch_thread(self) -> None:

@@ -6,6 +6,7 @@ Together with the others, there is one for each thing that docs/detection.md say
 import collections
 import types
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -129,6 +130,28 @@ def _notes_its_dtype(self):
         STATIC.stack = self.stack()
 
 
+def _hands_over_a_bool(self, optimizer, scale, found):
+    optimizer.grad_scale, optimizer.found_inf = scale, torch.tensor(found)
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
+
+
+def _live_scale(self):
+    live = vars(self).setdefault("live", torch.zeros((), dtype=torch.float64))
+    return live.fill_(Scaler.get_scale(self))
+
+
+def _inherits_enabled(self, device_type, enabled=None, **arguments):
+    enabled = torch.is_autocast_enabled(device_type) if enabled is None else enabled
+    Region.__init__(self, device_type, enabled=enabled, **arguments)
+
+
+def _one_value_a_row(self, gradient):
+    return gradient._values().view(-1)[: gradient._nnz()] if gradient.is_sparse else gradient
+
+
 NO_TRACE, LEAK = "skipped-step-leaves-no-trace", "memory-does-not-grow"
 FAULTS = [
     in_scaler("steps, and puts the weights back", NO_TRACE, skipped=_steps_and_restores),
@@ -244,7 +267,62 @@ FAULTS = [
         "building-a-region-changes-nothing",
         __enter__=then(Region.__enter__, lambda self: assign(self, enabled=False)),
     ),
+    in_scaler(
+        "hands over a bool", "fused-optimizer-is-handed-the-scale", hand_over=_hands_over_a_bool
+    ),
+    in_scaler("returns its own tensor as the scale", "overflow-backs-off", get_scale=_live_scale),
+    in_scaler(
+        "saves numpy's numbers",
+        "saved-state-is-a-snapshot",
+        "load-takes-all-five",
+        state_dict=lambda self: {k: np.array(v)[()] for k, v in Scaler.state_dict(self).items()},
+    ),
+    in_scaler(
+        "empties the state that it loads",
+        "saved-state-loads-twice",
+        "saved-state-is-a-snapshot",
+        load_state_dict=then(Scaler.load_state_dict, lambda self, state: state.clear()),
+    ),
+    in_scaler(
+        "one value for each sparse index",
+        "sparse-rows-are-unscaled",
+        "sparse-gradient-is-unscaled",
+        stored=_one_value_a_row,
+    ),
+    in_scaler(
+        "passes over a group at rate 0",
+        "rate-of-zero-is-no-exception",
+        parameters=lambda self, o: [p for g in o.param_groups if g["lr"] for p in g["params"]],
+    ),
+    in_scaler(
+        "keeps each optimizer",
+        LEAK,
+        note=then(Scaler.note, lambda self, o, found: vars(self).setdefault("met", set()).add(o)),
+    ),
+    in_autocast("inherits enabled", "region-sets-and-restores", __init__=_inherits_enabled),
+    in_autocast(
+        "stays open on Ctrl-C",
+        "interruption-restores",
+        "exception-restores",
+        __exit__=lambda self, kind, *_: (
+            None if kind is KeyboardInterrupt else Region.__exit__(self)
+        ),
+    ),
+    in_autocast(
+        "a decorator with no finally",
+        "region-wraps-a-function",
+        __call__=lambda self, function: lambda: (self.__enter__(), function(), self.__exit__()),
+    ),
+    in_autocast(
+        "exit switches gradients on",
+        "region-wraps-a-function",
+        restore=then(Region.restore, lambda self: torch.set_grad_enabled(True)),
+    ),
 ]
+# It shows only in a process that has had it from the start.
+DROPS_ARGUMENTS = in_scaler(
+    "drops step's arguments", None, step=lambda self, o, **arguments: Scaler.step(self, o)
+)
 # Not faults.
 RIGHT = [
     in_scaler(

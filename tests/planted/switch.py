@@ -8,7 +8,7 @@ from tests.planted.regressions import REGRESSIONS
 
 FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS + ruinous.FAULTS}
 _ALL = FAULTS | {change.name: change for _, change in REGRESSIONS}
-_ALL |= {right.name: right for right in ruinous.RIGHT}
+_ALL |= {right.name: right for right in [*ruinous.RIGHT, ruinous.DROPS_ARGUMENTS]}
 
 
 @cache
@@ -27,5 +27,5 @@ def GradScaler(device, **settings):
     return _planted("GradScaler")(**settings)
 
 
-def autocast(**arguments):
-    return _planted("autocast")(**arguments)
+def autocast(enabled=None, **arguments):
+    return _planted("autocast")(**arguments, **{} if enabled is None else {"enabled": enabled})

@@ -27,7 +27,7 @@ class Driver:
         autocast = getattr(port, "autocast", None)
         self._traits = Traits(self._scaler_class, autocast)
         self._other_thread = ThreadPoolExecutor(1)
-        self._regions = [Regions(autocast, self._traits.reuses_regions) for _ in range(2)]
+        self._regions = [Regions(autocast, self._traits) for _ in range(2)]
         self._thread, self._switched = 0, True
         self._reset()
 
@@ -61,7 +61,7 @@ class Driver:
         self._switched = False
         self._tensors = Tensors()
         has_state = Feature.STATE in self._traits.offers
-        self._scaling = Scaling(self._scaler_class, self._tensors, has_state)
+        self._scaling = Scaling(self._scaler_class, self._tensors, has_state, self._traits.forwards)
         surroundings.reset()
 
     def _observe(self, op: ops.Op) -> Observation:
@@ -90,6 +90,8 @@ class Driver:
             }
         elif isinstance(op, ops.RunOperator):
             return {"dtypes": " ".join(operators.run(op.operator, op.arguments, op.device))}
+        elif isinstance(op, ops.CallInRegion):
+            return {"output": self._regions[self._thread].call_in(op)}
         elif isinstance(op, ops.LookAround):
             return {"output": surroundings.look()}
         elif isinstance(op, ops.CountMemory):

@@ -7,13 +7,15 @@ import torch
 
 def count() -> dict[str, int]:
     gc.collect()
-    tensors, nodes, storages = [], [], {}
+    tensors, nodes, storages, optimizers = [], [], {}, 0
     for held in gc.get_objects():
         kind = type(held)
         if issubclass(kind, torch.Tensor):
             tensors.append(held)
         elif issubclass(kind, torch.UntypedStorage):
             storages[held.data_ptr()] = held.nbytes()
+        elif issubclass(kind, torch.optim.Optimizer):
+            optimizers += 1
         elif "next_functions" in vars(kind):
             nodes.append(held)
     for tensor in tensors:
@@ -27,4 +29,9 @@ def count() -> dict[str, int]:
         if (node := nodes.pop()) is not None and node not in graph:
             graph.add(node)
             nodes += (following for following, _ in node.next_functions)
-    return {"tensors": len(tensors), "graph nodes": len(graph), "bytes": sum(storages.values())}
+    return {
+        "tensors": len(tensors),
+        "graph nodes": len(graph),
+        "optimizers": optimizers,
+        "bytes": sum(storages.values()),
+    }

@@ -7,8 +7,12 @@ from typing import Any
 import torch
 
 
+class LostArguments(Exception):
+    pass
+
+
 class Sgd(torch.optim.Optimizer):
-    """SGD at rate 1, with a momentum of a half or none: every processor rounds that alike.
+    """SGD at rate 1 or 0, with a momentum of a half or none: every processor rounds that alike.
 
     It is set up as if unpickled, since torch's own way imports its compiler, which takes seconds.
     """
@@ -19,17 +23,21 @@ class Sgd(torch.optim.Optimizer):
         on_step: Callable[["Sgd"], None],
         momentum: bool = False,
         fused: bool = False,
+        rate: float = 1,
     ) -> None:
-        defaults = {"lr": 1.0, "momentum": 0.5 * momentum, "fused": fused}
+        defaults = {"lr": float(rate), "momentum": 0.5 * momentum, "fused": fused}
         param_groups = [{"params": list(group), **defaults} for group in groups]
         self.__setstate__(
             {"defaults": defaults, "state": defaultdict(dict), "param_groups": param_groups}
         )
         self._on_step = on_step
+        self.due: dict[str, object] = {}  # what the caller has given the scaler for it
         if fused:
             self._step_supports_amp_scaling = True
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Any = None, **arguments: object) -> Any:
+        if arguments != self.due:
+            raise LostArguments("The scaler did not hand step's arguments on to the optimizer.")
         # torch's way of calling the hooks takes longer than the step, so only if a port has any.
         has_hooks = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
         (self.profile_hook_step(Sgd._descend) if has_hooks else Sgd._descend)(self)
@@ -40,6 +48,8 @@ class Sgd(torch.optim.Optimizer):
         self._on_step(self)
         # As in torch's fused optimizers, which unscale and skip by themselves.
         handed = vars(self) if self.defaults["fused"] else {}
+        for name in ("found_inf", "grad_scale"):
+            _require_float32(name, handed.get(name))
         if handed.get("found_inf") is not None and handed["found_inf"] == 1:
             return
         for group in self.param_groups:
@@ -61,3 +71,10 @@ class Sgd(torch.optim.Optimizer):
         else:
             state.update(momentum_buffer=gradient.detach().clone(), step=torch.ones(()))
         return state["momentum_buffer"]
+
+
+def _require_float32(name: str, handed: object) -> None:
+    """As torch's fused kernels do. Where no gradient was checked, torch itself hands over 0."""
+    is_nothing = handed is None or (type(handed) is int and handed == 0)
+    if not is_nothing and getattr(handed, "dtype", None) != torch.float32:
+        raise TypeError(f"A fused optimizer needs {name} as a float32 tensor, not {handed!r}.")

@@ -6,16 +6,19 @@ from typing import Any, assert_never, cast
 import torch
 from msgspec.structs import astuple
 
+from parity_tests.adapters.python.traits import Traits
 from parity_tests.adapters.python.values import name_of
 from parity_tests.protocol import ops
-from parity_tests.protocol.answers import Flags
+from parity_tests.protocol.answers import Flags, Output
 
 
 class Regions:
     """One thread's open regions."""
 
-    def __init__(self, autocast: Any, reuses: bool) -> None:
-        self._autocast, self._reuses = autocast, reuses
+    def __init__(self, autocast: Any, traits: Traits) -> None:
+        self._autocast, self._reuses = autocast, traits.reuses_regions
+        self._is_enabled_by_default = traits.is_enabled_by_default
+        self._thrown = 0
         self._open: list[AbstractContextManager[object]] = []
         self._prepared: dict[tuple[object, ...], AbstractContextManager[object]] = {}
 
@@ -42,11 +45,33 @@ class Regions:
             case _:
                 assert_never(op)
 
+    def call_in(self, op: ops.CallInRegion) -> Output:
+        region: Any = self._build(ops.Enter(dtype=op.dtype))
+        seen: list[float] = []
+
+        def function() -> None:
+            one = torch.ones(1)
+            seen.extend([torch.matmul(one, one).element_size(), torch.is_grad_enabled()])
+            if op.exception:
+                raise ZeroDivisionError
+
+        with torch.set_grad_enabled(op.with_gradients):
+            with suppress(ZeroDivisionError):
+                if callable(region):
+                    region(function)()
+                else:
+                    with region:
+                        function()
+                seen.append(-1)
+            seen.append(torch.is_grad_enabled())
+        return Output("float64", list(map(float, seen)))
+
     def reset(self) -> None:
         while self._open:
             with suppress(Exception):  # the port's faults must not outlive their program
                 self.apply(ops.Exit())
         self._prepared.clear()
+        self._thrown = 0
         _set_flags(ops.SetFlags("cpu", "bfloat16", enabled=False, cache_enabled=True))
         _set_flags(ops.SetFlags("cuda", "float16", enabled=False, cache_enabled=True))
         while torch.autocast_increment_nesting() < 1:
@@ -57,6 +82,8 @@ class Regions:
 
     def _build(self, op: ops.Enter | ops.Prepare) -> AbstractContextManager[object]:
         arguments: dict[str, Any] = {"device_type": op.device, "enabled": op.enabled}
+        if op.enabled and op.cache_enabled is None and self._is_enabled_by_default:
+            del arguments["enabled"]  # as in most loops
         if op.dtype is not None:
             arguments["dtype"] = getattr(torch, op.dtype)
         if op.cache_enabled is not None:
@@ -65,10 +92,14 @@ class Regions:
         return region
 
     def _exit_by_exception(self) -> None:
-        thrown = LookupError("thrown inside the region")
+        # By turns, since a clean-up that is written for errors misses Ctrl-C.
+        self._thrown += 1
+        thrown = (
+            LookupError("thrown inside the region") if self._thrown % 2 else KeyboardInterrupt()
+        )
         try:
             swallowed = self._open.pop().__exit__(type(thrown), thrown, None)
-        except LookupError as error:
+        except type(thrown) as error:
             if error is not thrown:
                 raise
         else:

@@ -1,6 +1,7 @@
 """Calls on a port's `GradScaler`."""
 
 import inspect
+import io
 from collections.abc import Callable
 from functools import cache
 from typing import Any, assert_never
@@ -18,10 +19,13 @@ _NUMBERS, _COUNTS = ("scale", *SETTINGS[:2]), ("growth_interval", "_growth_track
 
 
 class Scaling:
-    def __init__(self, scaler_class: Any, tensors: Tensors, has_state: bool) -> None:
+    def __init__(
+        self, scaler_class: Any, tensors: Tensors, has_state: bool, forwards: bool
+    ) -> None:
         self._scaler_class = scaler_class
         self._tensors = tensors
-        self._has_state = has_state
+        self._has_state, self._forwards = has_state, forwards
+        self._last_scale: tuple[Any, str] = 0, repr(0.0)
         self._scaler: Any = None
         self._other_scaler: Any = None
         self._saved: Any = None
@@ -36,7 +40,9 @@ class Scaling:
             case ops.Backward():
                 self._scaled(self._tensors.loss_with(op.gradients)).backward()
             case ops.Step():
-                scaler.step(self._tensors.optimizers[op.optimizer])
+                optimizer = self._tensors.optimizers[op.optimizer]
+                optimizer.due = {"argument": 1} if self._forwards else {}
+                scaler.step(optimizer, **optimizer.due)
             case ops.Update():
                 scaler.update()
             case ops.Unscale():
@@ -54,6 +60,7 @@ class Scaling:
                 scaler.load_state_dict(state_dict(op))
             case ops.Save():
                 self._saved = scaler.state_dict()
+                _require_loadable(self._saved)
             case ops.Restore():
                 scaler.load_state_dict(self._saved)
             case ops.Forward():
@@ -92,7 +99,11 @@ class Scaling:
 
     def _ask(self, field: str) -> float | SavedState:
         if field == "scale":
-            return float(self._scaler.get_scale())
+            (kept, was), scale = self._last_scale, self._scaler.get_scale()
+            self._last_scale = scale, repr(float(scale))
+            if repr(float(kept)) != was:  # loops compare the two, to learn of a skip
+                raise ValueError("What get_scale() returned before has changed. Return a number.")
+            return float(scale)
         return _saved_state(self._scaler.state_dict())
 
     def _scaled(self, loss: torch.Tensor) -> Any:
@@ -133,6 +144,13 @@ def construct(scaler_class: Any, op: ops.NewScaler) -> Any:
 def state_dict(op: ops.Load) -> dict[str, Any]:
     state = {name: getattr(op, name) for name in ("scale", *SETTINGS)}
     return state | {"_growth_tracker": op.growth_tracker} | ({"junk": 1} if op.extra_key else {})
+
+
+def _require_loadable(state: Any) -> None:
+    """A run cannot resume from what torch.load refuses, such as numpy's numbers."""
+    if type(state) is not dict or {*map(type, state.values())} - {int, float}:
+        torch.save(state, file := io.BytesIO())
+        torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def _saved_state(state: dict[str, Any]) -> SavedState:

@@ -1,6 +1,7 @@
 """The parameters and optimizers that a port is tried on."""
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, assert_never
@@ -17,7 +18,7 @@ class Tensors:
         self.parameters: dict[str, torch.Tensor] = {}
         self.optimizers: dict[str, Sgd] = {}
         # torch's scaler knows an optimizer by id, and would mistake a new one for a freed one.
-        self._retired: list[Sgd] = []
+        self._retired: deque[Sgd] = deque(maxlen=16)
         self._buffer: torch.Tensor | None = None
         self._steps: dict[str, int] = {}
         self._stepped_on: dict[str, list[float]] = {}
@@ -101,7 +102,7 @@ class Tensors:
         self._retired.append(old := self.optimizers[op.optimizer])
         groups = [group["params"] for group in old.param_groups]
         on_step = partial(self._note_step, op.optimizer)
-        self.optimizers[op.optimizer] = Sgd(groups, on_step, op.momentum, op.fused)
+        self.optimizers[op.optimizer] = Sgd(groups, on_step, op.momentum, op.fused, op.rate)
 
     def _share_buffer(self) -> None:
         found = ((parameter, parameter.grad) for parameter in self.parameters.values())
@@ -143,7 +144,8 @@ def _laid_out(op: ops.SetGradient, parameter: torch.Tensor) -> torch.Tensor:
     values = tensor_of(op.values, parameter.dtype)
     if op.layout == "sparse":
         indices = torch.tensor([op.indices], dtype=torch.int64, device=DEVICE)
-        return torch.sparse_coo_tensor(indices, values, parameter.shape)
+        rows = values.view(len(op.indices), *parameter.shape[1:])
+        return torch.sparse_coo_tensor(indices, rows, parameter.shape)
     dense = values.view(parameter.shape)
     if op.layout == "transposed":
         return dense.t().contiguous().t()

@@ -13,6 +13,7 @@ _ALWAYS = {
     ops.CollectGarbage: Situation.GARBAGE_COLLECTION,
     ops.StopReading: Situation.UNREAD,
     ops.RunOperator: Situation.OPERATOR,
+    ops.CallInRegion: Situation.WRAPPED_CALL,
     ops.LookAround: Situation.SURROUNDINGS,
     ops.CountMemory: Situation.LEAK,
 }

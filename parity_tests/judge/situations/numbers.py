@@ -91,6 +91,8 @@ def of_holdings(world: World, optimizer: str, before: Observation) -> Iterator[S
         yield S.MISSING_GRADIENT
     if len(world.optimizers[optimizer]) > 1:
         yield S.SEVERAL_GROUPS
+    if optimizer in world.kinds and not world.kinds[optimizer].rate:
+        yield S.RATE_OF_ZERO
     if before.buffer:
         yield S.SHARED_BUFFER
     everywhere = [name for other in world.optimizers for name in world.held_by(other)]

@@ -36,6 +36,10 @@ class RegionHistory:
                 if (before.autocast or _INITIAL).cpu_enabled:
                     yield from self._since_first_cast
                     self._has_cast = True
+            case ops.CallInRegion():
+                yield from _of_entry(ops.Enter(dtype=op.dtype), before.autocast or _INITIAL)
+                yield from [S.EXIT_BY_EXCEPTION] * op.exception
+                self._note(S.CACHE_ACROSS_NESTING if depth else S.CACHE_AFTER_LAST_EXIT)
             case ops.Prepare():
                 yield S.PREPARED_REGION
                 yield from _of_entry(ops.Enter(op.device, op.dtype, op.enabled, op.cache_enabled))

@@ -22,6 +22,7 @@ final class Offers {
           "float64",
           "strided",
           "sparse",
+          "sparse-rows",
           "steps",
           "scalers",
           "aliases",
@@ -47,7 +48,7 @@ final class Offers {
       }
     }
     if (hasRegions(port, DeviceType.CPU)) {
-      offers.addAll(List.of("autocast", "probes", "threads", "operators"));
+      offers.addAll(List.of("autocast", "probes", "threads", "operators", "wrapped-calls"));
       if (hasRegions(port, DeviceType.CUDA)) {
         offers.add("cuda-regions");
       }

@@ -2,6 +2,9 @@ package ampparity.bridge;
 
 import ampparity.bridge.Observation.Output;
 import com.google.gson.JsonArray;
+import java.util.stream.DoubleStream;
+import org.bytedeco.pytorch.AutoGradMode;
+import org.bytedeco.pytorch.GradMode;
 import org.bytedeco.pytorch.InferenceMode;
 import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.Tensor;
@@ -72,6 +75,26 @@ sealed interface RegionOp extends Op {
   record SwitchThread() implements RegionOp {
     @Override
     public void apply(World world) {}
+  }
+
+  /** Java has no decorators, so the function is the body of a try-with-resources. */
+  record CallInRegion(ScalarType dtype, boolean exception, boolean withGradients)
+      implements RegionOp {
+    @Override
+    public void apply(World world) throws Exception {
+      DoubleStream.Builder seen = DoubleStream.builder();
+      try (AutoGradMode mode = new AutoGradMode(withGradients)) {
+        try (AutoCloseable region = world.port.autocast(DeviceType.CPU, dtype, true, null)) {
+          seen.add((double) torch.matmul(torch.ones(1), torch.ones(1)).element_size());
+          seen.add(GradMode.is_enabled() ? 1 : 0);
+        }
+        if (!exception) {
+          seen.add(-1);
+        }
+        seen.add(GradMode.is_enabled() ? 1 : 0);
+      }
+      world.seen.output = new Output(ScalarType.Double, seen.build().toArray(), false);
+    }
   }
 
   record RunOperator(String operator, JsonArray arguments, String device) implements RegionOp {

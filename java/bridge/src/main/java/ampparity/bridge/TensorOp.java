@@ -39,9 +39,12 @@ sealed interface TensorOp extends Op {
 
     private Tensor laidOut(Tensor flat, Tensor held) {
       return switch (layout) {
-        case "sparse" ->
-            torch.sparse_coo_tensor(
-                Tensors.of(indices, ScalarType.Long).unsqueeze(0), flat, held.sizes());
+        case "sparse" -> {
+          long[] rows = held.shape();
+          rows[0] = indices.length;
+          yield torch.sparse_coo_tensor(
+              Tensors.of(indices, ScalarType.Long).unsqueeze(0), flat.view(rows), held.sizes());
+        }
         case "transposed" -> flat.view_as(held).t().contiguous().t();
         case "strided" -> {
           // A port that reads the gaps sees an overflow.
@@ -78,14 +81,15 @@ sealed interface TensorOp extends Op {
   record ReplaceOptimizer(String optimizer) implements TensorOp {
     @Override
     public void apply(World world) {
-      world.tensors.renewOptimizer(optimizer, false, false);
+      world.tensors.renewOptimizer(optimizer, false, false, 1);
     }
   }
 
-  record NewOptimizer(String optimizer, boolean momentum, boolean fused) implements TensorOp {
+  record NewOptimizer(String optimizer, boolean momentum, boolean fused, int rate)
+      implements TensorOp {
     @Override
     public void apply(World world) {
-      world.tensors.renewOptimizer(optimizer, momentum, fused);
+      world.tensors.renewOptimizer(optimizer, momentum, fused, rate);
     }
   }
 

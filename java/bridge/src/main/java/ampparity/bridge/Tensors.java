@@ -72,10 +72,10 @@ final class Tensors implements AutoCloseable {
     }
   }
 
-  void renewOptimizer(String name, boolean hasMomentum, boolean isFused) {
+  void renewOptimizer(String name, boolean hasMomentum, boolean isFused, int rate) {
     WatchedSgd old = optimizers.get(name);
     old.close(); // first, so that the new one may well get its address
-    WatchedSgd renewed = new WatchedSgd(name, this, hasMomentum, isFused);
+    WatchedSgd renewed = new WatchedSgd(name, this, hasMomentum, isFused, rate);
     renewed.groups.addAll(old.groups);
     renewed.fillGroups();
     optimizers.put(name, renewed);
@@ -177,7 +177,7 @@ final class Tensors implements AutoCloseable {
 
   void addToGroup(String name, int group, List<String> names) {
     WatchedSgd optimizer =
-        optimizers.computeIfAbsent(name, unused -> new WatchedSgd(name, this, false, false));
+        optimizers.computeIfAbsent(name, unused -> new WatchedSgd(name, this, false, false, 1));
     if (group < optimizer.groups.size()) {
       optimizer.groups.get(group).addAll(names);
     } else {

@@ -17,8 +17,8 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * libtorch's SGD at rate 1, which tells of each step that is taken through Java. Its momentum is
- * kept here, since the state of libtorch's own cannot be read.
+ * libtorch's SGD, which tells of each step that is taken through Java. Its momentum is kept here,
+ * since the state of libtorch's own cannot be read.
  */
 final class WatchedSgd extends SGD {
   record Momentum(Tensor buffer, int steps) {}
@@ -34,8 +34,8 @@ final class WatchedSgd extends SGD {
   private final boolean hasMomentum;
   private final TensorVector all = new TensorVector().retainReference();
 
-  WatchedSgd(String name, Tensors tensors, boolean hasMomentum, boolean isFused) {
-    super(new TensorVector(), new SGDOptions(1));
+  WatchedSgd(String name, Tensors tensors, boolean hasMomentum, boolean isFused, int rate) {
+    super(new TensorVector(), new SGDOptions(rate));
     retainReference();
     this.name = name;
     this.tensors = tensors;
