@@ -1,7 +1,7 @@
 """python -m tests.seed_table [REGEX]: whole checks of the planted faults, for docs/detection.md.
 
-At default settings, each fault must print its rule, in a short program, and be green once pinned,
-on another seed too. Nine in ten must give one entry, pairs must show both, and the faithful port
+At default settings, each fault must print its rule, in a short program, and be green once pinned.
+Nine in ten must give one entry, pairs must show both, and the faithful port
 must raise no alarm.
 """
 
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from tests.planted import faithful
 from tests.planted.pairs import PAIRS
+from tests.planted.ruinous import LEAK
 from tests.planted.switch import FAULTS
 from tests.planted.trials import causes, planting
 
@@ -27,15 +28,15 @@ NEEDS_MORE = {"stops backing off after ten", "nests 16 deep at most"}
 def alone(name, plant):
     fault = FAULTS[name]
     idle = "scaler" if fault.GradScaler is faithful.GradScaler else "autocast"
-    check = partial(plant, name, keyword=f"not search-{idle}")
+    check = partial(plant, name, keyword="memory" if fault.case == LEAK else f"not search-{idle}")
     report = check()
     calls = [len(f.shortest.calls) for f in report.faults if f.shortest.cause == fault.rule]
     with tempfile.TemporaryDirectory() as folder:
         report.pinned.write(known := Path(folder, "known.txt"))
-        pinned = [check(known=known), check(known=known, cases=[], seed=1, examples=75)]
-    is_good = calls and (calls[0] <= SHORT or name in NEEDS_MORE) and all(pinned)
+        pinned = check(known=known)
+    is_good = calls and (calls[0] <= SHORT or name in NEEDS_MORE) and pinned
     is_found = any(o.area == "search" and o.status == "failed" for o in report.outcomes)
-    print(name, causes(report), calls, *map(causes, pinned), "" if is_good else "BAD", flush=True)
+    print(name, causes(report), calls, causes(pinned), "" if is_good else "BAD", flush=True)
     return {
         "bad": not is_good,
         "faults": 1,

@@ -43,13 +43,11 @@ class Diagnosis:
             return sighting
         if not self._first_alike(sighting, [sighting.program]):
             return replace(sighting, is_repeatable=False)
+        if sooner := self._when_read(sighting):
+            return self.shortest(sooner)
         shortest = Shrinker(sighting, self._first_alike, _BUDGET).run()
-        # What went unread may only have put off a difference that shows sooner.
-        if (louder := simplify.with_every_call_read(shortest.program)) != shortest.program:
-            (trial,) = self._run([louder])
-            fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
-            for sooner in sightings_in(trial, fresh):
-                return self.shortest(sooner)
+        if sooner := self._when_read(shortest):  # a long repetition may be short by now
+            return self.shortest(sooner)
         # A wrong count may have become a wrong scale on the way, which says more.
         telling = (
             SAID_BY.get(shortest.symptom.field, ()) if shortest.symptom.what != "gradients" else ()
@@ -58,6 +56,14 @@ class Diagnosis:
         return replace(
             shortest, symptom=next((s for s in beside if s.field in telling), shortest.symptom)
         )
+
+    def _when_read(self, sighting: Sighting) -> Sighting | None:
+        """What went unread may only have put off a difference that shows sooner."""
+        if (louder := simplify.with_every_call_read(sighting.program)) == sighting.program:
+            return None
+        (trial,) = self._run([louder])
+        fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
+        return next(sightings_in(trial, fresh), None)
 
     def _first_alike(self, known: Sighting, programs: list[ops.Program]) -> Sighting | None:
         for trial in self._run([p for p in programs if ops.needs_of(p) <= self._offers]):
