@@ -70,3 +70,19 @@ def test_a_port_that_needs_the_callers_scope_is_told_so_and_passes(plant):
     assert report.remarks[0].startswith("Planted leaves about 1 pointers in each iteration")
     assert "free of leaks only inside the caller's PointerScope" in report.verdict
     report.require_parity()
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "words"),
+    [
+        ("returns one handle for every loss", "scaled-losses-can-be-combined", "gradients.p"),
+        ("leaves a guard open", "overflow-backs-off", "Gradients are switched off"),
+    ],
+)
+def test_what_only_java_can_get_wrong_is_caught(plant, name, case, words):
+    assert words in plant(name, cases=[CASES[case]]).text()
+
+
+def test_a_loop_that_is_rejected_does_not_count_as_free_of_leaks(plant):
+    report = plant("leaves a guard open", cases=[LEAK])
+    assert (report.exit_status, "leaks not measured" in report.verdict) == (2, True)

@@ -14,6 +14,8 @@ from parity_tests.cases.case import (
 from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.ops import (
+    BackwardSum,
+    Bump,
     CallInRegion,
     Enter,
     Exit,
@@ -174,6 +176,24 @@ CASES = [
         "A region around a function, as a decorator is, ends with it however it ends, and leaves the gradient mode alone.",
         [CallInRegion(), CallInRegion(exception=True), CallInRegion(with_gradients=False)],
         Expect(enabled=False, depth=0),
+        edition=2,
+    ),
+    case(
+        "wrapped-call-is-a-whole-region",
+        S.WRAPPED_CALL,
+        "A region around a function can be a disabled one, and clears the weight cache like any other.",
+        [CallInRegion(), Bump(), CallInRegion()],
+        Expect(output=[2, 2, 1, -1, 1]),
+        [Enter(), CallInRegion(enabled=False)],
+        Expect(output=[2, 4, 1, -1, 1]),
+        edition=2,
+    ),
+    case(
+        "scaled-losses-can-be-combined",
+        S.SUM_OF_LOSSES,
+        "What scale returns is an ordinary tensor, which can be kept, weighted and added to another.",
+        [scaler(4.0), BackwardSum(1.0, 0.5)],
+        Expect(gradient=[5]),
         edition=2,
     ),
     case(

@@ -1,16 +1,18 @@
-"""The loop in which a port must not leak. judge/leaks.py runs it for as long as it takes."""
+"""The loops in which a port must not leak. judge/leaks.py runs each for as long as it takes."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from parity_tests.cases.case import INF, backward, case, scaler
+from parity_tests.cases.case import INF, backward, case, iteration, scaler
 from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol import ops
 
-SET_UP: ops.Program = [
-    scaler(4.0, interval=2),
-    ops.AddParameters(["q"], "b"),
-    ops.NewOptimizer("b", fused=True),
-]
+
+class Loop(NamedTuple):
+    """Three iterations that can go on for ever, after a set-up that begins with the scaler."""
+
+    set_up: ops.Program
+    calls: ops.Program
 
 
 def _iteration(gradient: float, region: ops.Enter, *, unscales: bool = False) -> ops.Program:
@@ -20,13 +22,20 @@ def _iteration(gradient: float, region: ops.Enter, *, unscales: bool = False) ->
     ]  # fmt: skip
 
 
-# The scale grows once and backs off once, so the loop can go on for ever.
-LOOP: ops.Program = [
-    *_iteration(0.25, ops.Enter(dtype="float16")),
-    *_iteration(-0.25, ops.Enter(), unscales=True),
-    *_iteration(INF, ops.Enter(enabled=False)),
-    ops.Read(),
-    ops.ReplaceOptimizer(),
+LOOPS = [
+    # The scale grows once and backs off once.
+    Loop(
+        [scaler(4.0, interval=2), ops.AddParameters(["q"], "b"), ops.NewOptimizer("b", fused=True)],
+        [
+            *_iteration(0.25, ops.Enter(dtype="float16")),
+            *_iteration(-0.25, ops.Enter(), unscales=True),
+            *_iteration(INF, ops.Enter(enabled=False)),
+            ops.Read(),
+            ops.ReplaceOptimizer(),
+        ],
+    ),
+    # It never moves and is never read, since a port may let go of things only then.
+    Loop([scaler(4.0, interval=2**31 - 1)], [*iteration(0.25), *iteration(-0.25), *iteration(0.0)]),
 ]
 # A round is 16 windows of so many loops. The next is run only if something still grows.
 ROUNDS, WINDOWS = (8, 32, 160), 16

@@ -34,6 +34,7 @@ class Situation(Enum):
     GROWTH = "scale-grows-at-the-interval"
     UNSCALE = "unscale-then-step-unscales-once"
     SCALED_OUTPUT = "scale-multiplies-a-tensor"
+    SUM_OF_LOSSES = "scaled-losses-can-be-combined"
     SETTERS = "setters-take-effect"
     LOAD = "load-takes-all-five"
     RESTORE = "saved-state-is-a-snapshot"

@@ -81,9 +81,13 @@ class Grader:
         if seen.differences and not findings:
             reason = entry.reason if entry else "it fails for a difference that is listed"
             return outcome("known", compared, [], reason, is_pinned=bool(entry and entry.pins))
-        left = seen.memory.left_to_scope if seen.memory else 0
-        remark = self._explain.scope_remark(left) if left else ""
-        return outcome(status_of(findings), compared, findings, remark)
+        if seen.memory and not findings and not seen.memory.is_measured:
+            caveat = "leaks not measured, since it rejects a call of an ordinary loop"
+            return outcome("left out", reason=caveat, caveat=caveat)
+        if seen.memory and not findings and (left := seen.memory.left_to_scope):
+            caveat = "free of leaks only inside the caller's PointerScope"
+            return outcome("passed", compared, [], self._explain.scope_remark(left), caveat=caveat)
+        return outcome(status_of(findings), compared, findings)
 
     def search(self, part: Part) -> Outcome:
         if reason := self._scope.why_left_out(part):
@@ -161,8 +165,11 @@ class Grader:
         return causes
 
     def _causes_in(self, names: Sequence[str]) -> Causes:
+        """What a search has found comes second, as it did when it was pinned."""
         cases, causes = self._evidence.cases, Causes()
-        causes.add((name, self._shortest(s)) for name in names for s in cases[name].sightings)
+        for is_found in (False, True):
+            group = (name for name in names if name.startswith(FOUND) is is_found)
+            causes.add((name, self._shortest(s)) for name in group for s in cases[name].sightings)
         return causes
 
 

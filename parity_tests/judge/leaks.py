@@ -37,9 +37,23 @@ class Memory:
     leak: Leak | None = None
     left_to_scope: float = 0  # pointers in each loop
 
+    @property
+    def is_measured(self) -> bool:
+        """A call that is rejected has no chance to leak."""
+        return not any(seen.rejected for seen in self.trial.run.observations)
+
 
 def measure(port: Subject, offers: Set[Feature]) -> Memory:
-    set_up, loop = _as_offered(offers)
+    found = []
+    for loop in (_as_offered(loop, offers) for loop in memory.LOOPS):
+        if loop.calls:
+            found.append(last := _measure(port, offers, *loop))
+            if last.leak or last.trial.run.trouble:
+                return last
+    return max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))
+
+
+def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops.Program) -> Memory:
     for times in memory.ROUNDS:
         window = [ops.Repeat(times, tuple(loop))] if Feature.REPEAT in offers else loop * times
         counted = [*window, ops.CountMemory()] * memory.WINDOWS
@@ -85,9 +99,9 @@ def _by_call(port: Subject, set_up: ops.Program, loop: ops.Program, unit: str) -
     return {name: rates[name] for name in (traced[:1] if unit == BYTES else traced)}
 
 
-def _as_offered(offers: Set[Feature]) -> tuple[ops.Program, ops.Program]:
+def _as_offered(loop: memory.Loop, offers: Set[Feature]) -> memory.Loop:
     world = World()
-    set_up = memory.SET_UP if Feature.FUSED in offers else memory.SET_UP[:1]
+    set_up = loop.set_up if Feature.FUSED in offers else loop.set_up[:1]
 
     def kept(program: ops.Program) -> Iterator[ops.Op]:
         for op in program:
@@ -96,7 +110,7 @@ def _as_offered(offers: Set[Feature]) -> tuple[ops.Program, ops.Program]:
             if ops.needs(op) <= offers and world.admit(op):
                 yield op
 
-    return list(kept(set_up)), list(kept(memory.LOOP))
+    return memory.Loop(list(kept(set_up)), list(kept(loop.calls)))
 
 
 def _run(port: Subject, program: ops.Program) -> Trial:

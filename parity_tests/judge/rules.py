@@ -20,7 +20,7 @@ class _Line(NamedTuple):
 
 
 _UNSCALING = ("step", "unscale")
-_SCALING = ("backward", "backward_loss", "scale")
+_SCALING = ("backward", "backward_sum", "backward_loss", "scale")
 _SETTING = ("new_scaler", "load", "restore", "update_to")
 _SETTERS = ("set_growth_factor", "set_backoff_factor", "set_growth_interval", "get_settings")
 _CASTS = ("probe", "forward", "backward_loss")
@@ -48,7 +48,7 @@ UNUSUAL = [
     # Detours that no ordinary program takes.
     _Line([S.LOSS_AT_REST], ["loss_changed"], when="always"),
     _Line([S.SHARED_BUFFER], ["buffer"], when="always"),
-    _Line([S.SURROUNDINGS, S.OPERATOR, S.LEAK, S.WRAPPED_CALL]),
+    _Line([S.SURROUNDINGS, S.OPERATOR, S.LEAK, S.WRAPPED_CALL, S.SUM_OF_LOSSES]),
     _Line([S.TWO_SCALERS, S.UNREAD], when="so far"),
     _Line([S.DEFAULTS], calls=["repeat"], when="so far"),
     _Line([S.LONG_RUN], when="so far"),
@@ -150,4 +150,6 @@ def suspects_of(symptom: Symptom, situations: Sequence[Set[S]]) -> list[S]:
                 yield from (suspect for suspect in line.suspects if suspect in met[line.when])
 
     unusual = list(fitting(UNUSUAL))
-    return [*unusual, next(fitting(ORDINARY))] if _MEANS.issuperset(unusual) else unusual
+    # If only the optimizer can tell, the gradients were handled rightly, however unusual they are.
+    is_plain = _MEANS.issuperset(unusual) or symptom.field == "optimizer"
+    return [*unusual, next(fitting(ORDINARY))] if is_plain else unusual

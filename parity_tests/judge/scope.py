@@ -40,7 +40,7 @@ class Scope:
         }
         self.offers = {f for f in Feature if all(f in s.offers for s in (oracle, *self._ports))}
         if device != "cpu":  # what operators do in a region is written down for the CPU only
-            self.offers -= {Feature.PROBES, Feature.MODEL}
+            self.offers -= {Feature.PROBES, Feature.MODEL, Feature.WRAPPED_CALLS}
         self.left_out = {s: limit.words for limit in self._limits() for s in limit.situations}
 
     @property

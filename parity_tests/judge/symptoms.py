@@ -139,7 +139,7 @@ def _tensors_read_by(op: ops.Op, world: World) -> list[str]:
         return [*states, *(f"gradients.{name}" for name in held)]
     if isinstance(op, ops.ShareBuffer):
         return [f"gradients.{name}" for name in world.parameters]
-    if isinstance(op, ops.Probe | ops.Forward):
+    if isinstance(op, ops.Probe | ops.Forward | ops.CallInRegion):
         return [f"parameters.{name}" for name in world.parameters]
     return []
 

@@ -26,6 +26,7 @@ class Feature(StrEnum):
     SCALERS = "scalers"
     ALIASES = "aliases"
     UNREAD = "unread"
+    SUMS = "sums"
     REPEAT = "repeat"
     SURROUNDINGS = "surroundings"
     MEMORY = "memory"
@@ -43,7 +44,7 @@ WITH_A_SCALER = frozenset({
     Feature.SCALER, Feature.SCALE_OUTPUT, Feature.PARAMETERS, Feature.OPTIMIZERS,
     Feature.SET_GRADIENT, Feature.FLOAT16, Feature.BFLOAT16, Feature.FLOAT64, Feature.STRIDED,
     Feature.SPARSE, Feature.SPARSE_ROWS, Feature.STEPS, Feature.SCALERS, Feature.ALIASES,
-    Feature.UNREAD,
+    Feature.UNREAD, Feature.SUMS,
 })  # fmt: skip
 WITH_AUTOCAST = frozenset({
     Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS, Feature.OPERATORS,

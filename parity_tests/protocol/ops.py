@@ -61,6 +61,13 @@ class Backward(Call, frozen=True):
     gradients: dict[str, list[float]]
 
 
+class BackwardSum(Call, frozen=True):
+    """`(scale(a) + scale(b) / 2).backward()`, for two losses with these true gradients of `p`."""
+
+    first: float
+    second: float
+
+
 class ZeroGrad(Call, frozen=True):
     """Takes away every gradient."""
 
@@ -260,6 +267,7 @@ class CallInRegion(Call, frozen=True):
     dtype: Literal["float16", "bfloat16"] = "float16"
     exception: bool = False
     with_gradients: bool = True
+    enabled: bool = True
 
 
 class RunOperator(Call, frozen=True):
@@ -300,7 +308,7 @@ class CountMemory(Call, frozen=True):
 
 
 ScalerOp = (
-    Backward | BackwardLoss | Step | Update | Unscale | UpdateTo | Scale
+    Backward | BackwardSum | BackwardLoss | Step | Update | Unscale | UpdateTo | Scale
     | SetGrowthFactor | SetBackoffFactor | SetGrowthInterval | GetSettings | Load | Save | Restore
 )  # fmt: skip
 TensorOp = (
@@ -362,6 +370,8 @@ def needs(op: Op) -> set[Feature]:
             return {Feature.SCALER, Feature.AUTOCAST, Feature.MODEL}
         case NewOptimizer():
             return {Feature.STEPS, Feature.FUSED} if op.fused else {Feature.STEPS}
+        case BackwardSum():
+            return {Feature.SUMS}
         case SwitchScaler():
             return {Feature.SCALERS}
         case ShareBuffer():

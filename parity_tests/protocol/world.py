@@ -84,6 +84,8 @@ class World:
         match op:
             case ops.Backward():
                 return self._objection_to_backward(op)
+            case ops.BackwardSum():
+                return self._objection_to_backward(ops.Backward({ops.PARAMETER: [op.first]}))
             case ops.Step() | ops.Unscale() | ops.ReplaceOptimizer() | ops.NewOptimizer() if (
                 op.optimizer not in self.optimizers
             ):

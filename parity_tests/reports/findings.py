@@ -51,6 +51,7 @@ class Outcome(msgspec.Struct, frozen=True):
     findings: list[Finding] = []
     reason: str = ""
     is_pinned: bool = False
+    caveat: str = ""  # for the verdict
     met_known: int = 0  # random programs that differ only for a known cause
 
 

@@ -168,8 +168,7 @@ class Report:
         excuses = [f"apart from {count(len(known), 'known failure')}"] if known else []
         if loose := sum(not outcome.is_pinned for outcome in known):
             excuses.append(f"{loose} not pinned, so they can change unseen: pin them with {_PIN}")
-        if any(outcome.status == "passed" and outcome.reason for outcome in self.outcomes):
-            excuses.append("free of leaks only inside the caller's PointerScope")
+        excuses += (outcome.caveat for outcome in self.outcomes if outcome.caveat)
         if met := sum(outcome.met_known for outcome in self.outcomes):
             excuses.append(f"{count(met, 'random program')} compared only up to a known difference")
         return excuses

@@ -1,6 +1,7 @@
 """The named cases with torch's answers, for ports that want no Python in their CI."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import msgspec
@@ -66,16 +67,16 @@ def _tables() -> dict[str, object]:
 
 
 def _memory() -> dict[str, Any]:
-    def calls(program: ops.Program) -> list[object]:
-        return [{"request": op, "needs": sorted(ops.needs(op))} for op in program]
+    def call(op: ops.Op, name: str = "") -> object:
+        return {"request": op, "needs": sorted(ops.needs(op)), "name": name}
 
-    named = [
-        {"request": op, "needs": sorted(ops.needs(op)), "name": name}
-        for op, name in memory.named(memory.LOOP)
+    loops = [
+        {"set_up": list(map(call, set_up)), "calls": list(starmap(call, memory.named(calls)))}
+        for set_up, calls in memory.LOOPS
     ]
     case = {"name": memory.NO_LEAK.name, "rule": memory.NO_LEAK.rule}
     lengths = {"rounds": memory.ROUNDS, "windows": memory.WINDOWS}
-    return case | lengths | {"set_up": calls(memory.SET_UP), "loop": named}
+    return case | lengths | {"loops": loops}
 
 
 def _vector(case: Case, answers: Sequence[Observation], without: list[str]) -> bytes:

@@ -70,6 +70,7 @@ _operand_dtypes = st.sampled_from(["float32", "float32", "float16", "bfloat16"])
 # The cases have all operators. Here they meet nested regions, and other threads.
 _COMMON_OPERATORS = ["linear", "conv1d", "scaled_dot_product_attention", "mse_loss", "cat", "relu"]
 _mostly_none = st.sampled_from([*[None] * 28, *range(7)])  # or else one of the parameters
+_mostly_true = one_in(4).map(not_)
 _MOST_PARAMETERS = 7
 
 
@@ -184,6 +185,10 @@ class ScalerMachine(ProgramMachine):
             layout = "transposed" if len(parameter.shape) == 2 else "strided"
         self.emit(ops.SetGradient(gradients.of_sizes([parameter.size])[0], name, layout))
 
+    @rule(gradients=values.gradients)
+    def backward_of_two_losses(self, gradients: Gradients) -> None:
+        self.emit(ops.BackwardSum(*gradients.of_sizes([2])[0]))
+
     @rule(choice=choices)
     def step(self, choice: int) -> None:
         self.emit(ops.Step(self.optimizer(choice)))
@@ -270,9 +275,7 @@ class AutocastMachine(ProgramMachine):
         self.emit(*(entries * times)[:40])
 
     @rule(
-        region=st.builds(
-            ops.Prepare, values.devices, _low_precision, one_in(4).map(not_), st.booleans()
-        ),
+        region=st.builds(ops.Prepare, values.devices, _low_precision, _mostly_true, st.booleans()),
         between=st.sampled_from([ops.Exit(), ops.Enter(dtype="float16", cache_enabled=False)]),
     )
     def prepare_then_enter(self, region: ops.Prepare, between: ops.Op) -> None:
@@ -305,7 +308,7 @@ class AutocastMachine(ProgramMachine):
     def run_operator(self, operator: str, first: OperandDtype, others: OperandDtype) -> None:
         self.emit(ops.RunOperator(operator, in_dtypes(SAMPLES[operator], first, others)))
 
-    @rule(call=st.builds(ops.CallInRegion, _low_precision, one_in(3), st.booleans()))
+    @rule(call=st.builds(ops.CallInRegion, _low_precision, one_in(3), st.booleans(), _mostly_true))
     def call_in_a_region(self, call: ops.Op) -> None:
         self.emit(call)
 

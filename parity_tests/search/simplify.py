@@ -143,6 +143,8 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
         case ops.Scale():
             yield ops.Backward({ops.PARAMETER: [1.0]})
             yield from (replace(op, values=[value]) for value in op.values)
+        case ops.BackwardSum():
+            yield from (ops.Backward({ops.PARAMETER: [value]}) for value in (op.first, op.second))
         case ops.BackwardLoss():
             yield from (ops.Backward({ops.PARAMETER: [value]}) for value in (1.0, math.inf))
         case ops.Repeat():
@@ -182,7 +184,7 @@ _PAIRED = (ops.Enter, ops.Exit, ops.SwitchThread, ops.SwitchScaler)
 
 
 def _sets_gradients(op: ops.Op) -> bool:
-    return isinstance(op, ops.Backward | ops.SetGradient | ops.ZeroGrad)
+    return isinstance(op, ops.Backward | ops.BackwardSum | ops.SetGradient | ops.ZeroGrad)
 
 
 def _worst(values: list[float]) -> list[float]:

@@ -22,6 +22,7 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 public class Planted implements AmpPort {
   private static final List<Tensor> KEPT = new ArrayList<>();
   private static final TensorVector NATIVE = new TensorVector().retainReference();
+  private static final Tensor ONE_HANDLE = new Tensor().retainReference();
   private static boolean anyWasSkipped;
   private String fault = "";
 
@@ -95,6 +96,9 @@ public class Planted implements AmpPort {
             old.close();
           }
         }
+        case "returns one handle for every loss" -> {
+          return ONE_HANDLE.put(scaled);
+        }
         case "keeps the last 500 losses" -> {
           lastLosses.add(loss.detach().retainReference());
           if (lastLosses.size() > 500) {
@@ -161,6 +165,9 @@ public class Planted implements AmpPort {
 
     @Override
     public void update() {
+      if (fault.equals("leaves a guard open")) {
+        new org.bytedeco.pytorch.NoGradGuard();
+      }
       if (fault.equals("static overflow flags") && anyWasSkipped && scaler.isEnabled()) {
         scaler.update(scaler.getScale() * scaler.getBackoffFactor());
       } else {

@@ -152,6 +152,31 @@ def _one_value_a_row(self, gradient):
     return gradient._values().view(-1)[: gradient._nnz()] if gradient.is_sparse else gradient
 
 
+class _ScaledByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(context, loss, scale):
+        context.scale = scale
+        return loss * scale
+
+    @staticmethod
+    def backward(context, incoming):
+        return torch.ones_like(incoming) * context.scale, None
+
+
+def _wrapping(enter, leave):
+    def wrap(self, function):
+        def wrapped():
+            enter(self)
+            try:
+                function()
+            finally:
+                leave(self)
+
+        return wrapped
+
+    return wrap
+
+
 NO_TRACE, LEAK = "skipped-step-leaves-no-trace", "memory-does-not-grow"
 FAULTS = [
     in_scaler("steps, and puts the weights back", NO_TRACE, skipped=_steps_and_restores),
@@ -317,6 +342,41 @@ FAULTS = [
         "exit switches gradients on",
         "region-wraps-a-function",
         restore=then(Region.restore, lambda self: torch.set_grad_enabled(True)),
+    ),
+    in_autocast(
+        "a decorator keeps the cache",
+        "wrapped-call-is-a-whole-region",
+        "region-wraps-a-function",
+        __call__=_wrapping(
+            Region.__enter__, lambda self: (torch.autocast_decrement_nesting(), self.restore())
+        ),
+    ),
+    in_autocast(
+        "a disabled decorator does nothing",
+        "wrapped-call-is-a-whole-region",
+        "region-wraps-a-function",
+        __call__=_wrapping(
+            lambda self: self.enabled and self.__enter__(),
+            lambda self: self.enabled and self.__exit__(),
+        ),
+    ),
+    in_scaler(
+        "ignores the weight of a scaled loss",
+        "scaled-losses-can-be-combined",
+        multiply_loss=lambda self, loss: _ScaledByHand.apply(loss, torch.tensor(self.value)),
+    ),
+    in_scaler(
+        "passes over plain tensors",
+        "every-parameter-is-checked",
+        parameters=lambda self, o: [
+            p for p in Scaler.parameters(self, o) if isinstance(p, torch.nn.Parameter)
+        ],
+    ),
+    in_scaler(
+        "keeps the losses until the scale moves",
+        LEAK,
+        multiply_loss=_keeping(lambda self, loss: vars(self).setdefault("kept", []).append(loss)),
+        back_off=then(Scaler.back_off, lambda self: assign(self, kept=[])),
     ),
 ]
 # It shows only in a process that has had it from the start.

@@ -78,6 +78,7 @@ class Driver:
 
     def _apply(self, op: ops.Op) -> dict[str, Any] | None:
         """Gives the fields of the observation that only this op has."""
+        weight = self._tensors.parameters[ops.PARAMETER]
         if isinstance(op, ops.RegionOp):
             self._regions[self._thread].apply(op)
         elif isinstance(op, ops.TensorOp):
@@ -85,13 +86,11 @@ class Driver:
         elif isinstance(op, ops.ScalerOp | ops.WatchOp | ops.NewScaler | ops.Forward):
             return {"output": self._scaling.apply(op)}
         elif isinstance(op, ops.Probe):
-            return {
-                "output": output_of(probe(op.operator, self._tensors.parameters[ops.PARAMETER]))
-            }
+            return {"output": output_of(probe(op.operator, weight))}
         elif isinstance(op, ops.RunOperator):
             return {"dtypes": " ".join(operators.run(op.operator, op.arguments, op.device))}
         elif isinstance(op, ops.CallInRegion):
-            return {"output": self._regions[self._thread].call_in(op)}
+            return {"output": self._regions[self._thread].call_in(op, weight)}
         elif isinstance(op, ops.LookAround):
             return {"output": surroundings.look()}
         elif isinstance(op, ops.CountMemory):

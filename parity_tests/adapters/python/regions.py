@@ -45,13 +45,14 @@ class Regions:
             case _:
                 assert_never(op)
 
-    def call_in(self, op: ops.CallInRegion) -> Output:
-        region: Any = self._build(ops.Enter(dtype=op.dtype))
+    def call_in(self, op: ops.CallInRegion, weight: torch.Tensor) -> Output:
+        region: Any = self._build(ops.Enter(dtype=op.dtype, enabled=op.enabled))
         seen: list[float] = []
 
         def function() -> None:
             one = torch.ones(1)
-            seen.extend([torch.matmul(one, one).element_size(), torch.is_grad_enabled()])
+            product = torch.matmul(one, weight if op.with_gradients else one)
+            seen.extend([product.item(), product.element_size(), torch.is_grad_enabled()])
             if op.exception:
                 raise ZeroDivisionError
 

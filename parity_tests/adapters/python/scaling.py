@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, assert_never
 
-import msgspec
 import torch
+from msgspec.structs import asdict, astuple
 
 from parity_tests.adapters.python.tensors import Tensors
 from parity_tests.adapters.python.values import DEVICE, output_of, tensor_of
@@ -39,6 +39,10 @@ class Scaling:
                 self._scaler = construct(self._scaler_class, op)
             case ops.Backward():
                 self._scaled(self._tensors.loss_with(op.gradients)).backward()
+            case ops.BackwardSum():
+                losses = (self._tensors.loss_with({ops.PARAMETER: [g]}) for g in astuple(op))
+                first, second = map(self._scaled, losses)
+                (first + second / 2).backward()
             case ops.Step():
                 optimizer = self._tensors.optimizers[op.optimizer]
                 optimizer.due = {"argument": 1} if self._forwards else {}
@@ -133,7 +137,7 @@ _class_takes = cache(takes)
 
 def construct(scaler_class: Any, op: ops.NewScaler) -> Any:
     # By keyword, since ports order the factors differently. torch's defaults try the port's own.
-    arguments = {} if op == ops.NewScaler() else msgspec.structs.asdict(op)
+    arguments = {} if op == ops.NewScaler() else asdict(op)
     if not _class_takes(scaler_class, "enabled"):
         arguments.pop("enabled", None)
     if _class_takes(scaler_class, "device"):

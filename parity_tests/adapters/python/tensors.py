@@ -121,7 +121,9 @@ class Tensors:
         for name in op.names:
             if name not in self.parameters:
                 ones = torch.ones(op.shape, dtype=getattr(torch, op.dtype), device=DEVICE)
-                self.parameters[name] = torch.nn.Parameter(ones, requires_grad=not op.frozen)
+                # An optimizer takes any leaf tensor, so only the first is a Parameter.
+                leaf = ones if self.parameters else torch.nn.Parameter(ones)
+                self.parameters[name] = leaf.requires_grad_(not op.frozen)
         added = [self.parameters[name] for name in op.names]
         optimizer = self.optimizers.get(op.optimizer)
         if optimizer is None:

@@ -37,7 +37,9 @@ class RegionHistory:
                     yield from self._since_first_cast
                     self._has_cast = True
             case ops.CallInRegion():
-                yield from _of_entry(ops.Enter(dtype=op.dtype), before.autocast or _INITIAL)
+                entry = ops.Enter(dtype=op.dtype, enabled=op.enabled)
+                yield from _of_entry(entry, before.autocast or _INITIAL)
+                self._has_cast |= op.with_gradients and op.enabled
                 yield from [S.EXIT_BY_EXCEPTION] * op.exception
                 self._note(S.CACHE_ACROSS_NESTING if depth else S.CACHE_AFTER_LAST_EXIT)
             case ops.Prepare():

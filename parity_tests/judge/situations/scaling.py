@@ -95,7 +95,7 @@ class ScalerHistory:
     def _call(self, op: ops.ScalerOp, before: Observation, after: Observation) -> Iterator[S]:
         mid_iteration = None
         match op:
-            case ops.Backward() | ops.BackwardLoss() | ops.Scale():
+            case ops.Backward() | ops.BackwardSum() | ops.BackwardLoss() | ops.Scale():
                 yield from self._scaling(op)
                 mid_iteration = S.SCALING_AFTER_STEP
             case ops.Unscale():
@@ -126,6 +126,8 @@ class ScalerHistory:
     def _scaling(self, op: ops.Op) -> Iterator[S]:
         self._scaler, self._scaled_lately = self._scaler.start(), True
         yield S.SCALED_OUTPUT if isinstance(op, ops.Scale) else S.BACKWARD
+        if isinstance(op, ops.BackwardSum):
+            yield S.SUM_OF_LOSSES
         if isinstance(op, ops.Scale) and op.dtype != "float32":
             yield S.SCALED_OTHER_DTYPE
         if isinstance(op, ops.Backward) and any(

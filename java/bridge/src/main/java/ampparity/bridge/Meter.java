@@ -59,7 +59,7 @@ final class Meter implements AutoCloseable {
   <T> T onThePort(Callable<T> call) throws Exception {
     long before = Pointer.totalCount();
     T result = call.call();
-    leftToScope += Pointer.totalCount() - before - (result instanceof Tensor ? 1 : 0);
+    leftToScope += Math.max(0, Pointer.totalCount() - before - (result instanceof Tensor ? 1 : 0));
     return result;
   }
 

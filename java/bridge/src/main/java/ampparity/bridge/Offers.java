@@ -26,7 +26,8 @@ final class Offers {
           "steps",
           "scalers",
           "aliases",
-          "unread");
+          "unread",
+          "sums");
 
   private Offers() {}
 

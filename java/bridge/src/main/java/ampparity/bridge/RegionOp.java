@@ -78,14 +78,17 @@ sealed interface RegionOp extends Op {
   }
 
   /** Java has no decorators, so the function is the body of a try-with-resources. */
-  record CallInRegion(ScalarType dtype, boolean exception, boolean withGradients)
+  record CallInRegion(ScalarType dtype, boolean exception, boolean withGradients, boolean enabled)
       implements RegionOp {
     @Override
     public void apply(World world) throws Exception {
       DoubleStream.Builder seen = DoubleStream.builder();
       try (AutoGradMode mode = new AutoGradMode(withGradients)) {
-        try (AutoCloseable region = world.port.autocast(DeviceType.CPU, dtype, true, null)) {
-          seen.add((double) torch.matmul(torch.ones(1), torch.ones(1)).element_size());
+        try (AutoCloseable region = world.port.autocast(DeviceType.CPU, dtype, enabled, null)) {
+          Tensor weight = world.tensors.parameter(Tensors.FIRST_PARAMETER);
+          Tensor product = torch.matmul(torch.ones(1), withGradients ? weight : torch.ones(1));
+          seen.add(product.item_double());
+          seen.add((double) product.element_size());
           seen.add(GradMode.is_enabled() ? 1 : 0);
         }
         if (!exception) {

@@ -4,6 +4,7 @@ import ampparity.amp.GradScaler.State;
 import ampparity.bridge.Observation.Output;
 import java.util.List;
 import java.util.Map;
+import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
@@ -38,6 +39,18 @@ sealed interface ScalerOp extends Op {
     public void apply(World world) {
       Tensor loss = world.tensors.lossWith(gradients);
       world.scaled(world.meter == null ? loss : world.meter.witnessed(loss)).backward();
+    }
+  }
+
+  record BackwardSum(double first, double second) implements ScalerOp {
+    @Override
+    public void apply(World world) {
+      scaled(world, first).add(scaled(world, second).div(new Scalar(2))).backward();
+    }
+
+    private static Tensor scaled(World world, double gradient) {
+      return world.scaled(
+          world.tensors.lossWith(Map.of(Tensors.FIRST_PARAMETER, new double[] {gradient})));
     }
   }
 

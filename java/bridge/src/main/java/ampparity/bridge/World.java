@@ -95,6 +95,10 @@ final class World implements AutoCloseable {
   void attempt(Op op) {
     try {
       op.apply(this);
+      // Asked here, since the end of the scope closes a guard that the port has left open.
+      if (!GradMode.is_enabled()) {
+        throw new IllegalStateException("Gradients are switched off after this call.");
+      }
     } catch (Exception | AssertionError rejection) {
       seen.rejected = true;
       seen.note(rejection);

@@ -33,7 +33,7 @@ record Explainer(String port, String torch) {
         "A known failure has changed. If that is meant, pin it again.");
   }
 
-  String leak(Leaks.Result leak, Vectors.Loop loop) {
+  String leak(Leaks.Result leak, Vectors.Memory loop) {
     return "%s leaks %s: %s%n%n    %s"
         .formatted(port, leak.unit(), leak.rates("in each"), loop.rule());
   }

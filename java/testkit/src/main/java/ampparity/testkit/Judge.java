@@ -63,7 +63,7 @@ final class Judge {
   }
 
   void gradeMemory() {
-    Leaks.Result result = new Leaks(subject, vectors.memory()).measure();
+    Leaks.Result result = Leaks.measure(subject, vectors.memory());
     Entry entry = known.entry(vectors.memory().name());
     if (result.leavesPointersToTheScope()) {
       System.err.println(subject.name + " is free of leaks only inside the caller's PointerScope.");
@@ -77,6 +77,9 @@ final class Judge {
     }
     if (result.unit() != null) {
       fail(explainer.leak(result, vectors.memory()));
+    }
+    if (result.rejects()) {
+      abort("leaks not measured, since it rejects a call of an ordinary loop");
     }
   }
 

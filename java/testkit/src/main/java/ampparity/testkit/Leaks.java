@@ -17,7 +17,8 @@ import java.util.stream.IntStream;
 /** Runs a loop until the port's memory stands still, or has plainly not: as judge/leaks.py does. */
 final class Leaks {
   /** With no leak, the unit is null. */
-  record Result(String unit, Map<String, Double> byCall, boolean leavesPointersToTheScope) {
+  record Result(
+      String unit, Map<String, Double> byCall, boolean leavesPointersToTheScope, boolean rejects) {
     String rates(String word) {
       return byCall.entrySet().stream()
           .map(call -> rounded(call.getValue()) + " " + word + " " + call.getKey())
@@ -42,20 +43,37 @@ final class Leaks {
   private static final JsonObject COUNT = Subject.op("count_memory");
 
   private final Subject subject;
-  private final Vectors.Loop plan;
+  private final Vectors.Memory plan;
   private final List<JsonObject> setUp = new ArrayList<>();
   private final List<Call> loop = new ArrayList<>();
 
-  Leaks(Subject subject, Vectors.Loop plan) {
+  private boolean rejects;
+
+  /** The worst of the loops. */
+  static Result measure(Subject subject, Vectors.Memory plan) {
+    Result worst = new Result(null, Map.of(), false, false);
+    for (Vectors.Loop loop : plan.loops()) {
+      Result result = new Leaks(subject, plan, loop).measure();
+      if (result.unit() != null) {
+        return result;
+      }
+      if (result.rejects() || (result.leavesPointersToTheScope() && !worst.rejects())) {
+        worst = result;
+      }
+    }
+    return worst;
+  }
+
+  private Leaks(Subject subject, Vectors.Memory plan, Vectors.Loop given) {
     this.subject = subject;
     this.plan = plan;
     // All but the first call of the set-up make the fused optimizer b, with its parameter q.
     boolean isFused = subject.offers.contains("fused");
-    plan.setUp().stream()
+    given.setUp().stream()
         .limit(isFused ? Long.MAX_VALUE : 1)
         .filter(this::isOffered)
         .forEach(call -> setUp.add(call.request()));
-    for (Call call : plan.loop()) {
+    for (Call call : given.calls()) {
       JsonObject request = call.request().deepCopy();
       if (!isFused && request.has("gradients")) {
         request.getAsJsonObject("gradients").remove("q");
@@ -66,7 +84,7 @@ final class Leaks {
     }
   }
 
-  Result measure() {
+  private Result measure() {
     Map<String, double[]> rates = new LinkedHashMap<>();
     boolean leavesPointers = false;
     for (int times : plan.rounds()) {
@@ -88,10 +106,10 @@ final class Leaks {
     }
     for (String unit : rates.keySet()) {
       if (growsSteadily(unit, rates.get(unit))) {
-        return new Result(unit, byCall(unit), false);
+        return new Result(unit, byCall(unit), false, rejects);
       }
     }
-    return new Result(null, Map.of(), leavesPointers);
+    return new Result(null, Map.of(), leavesPointers, rejects);
   }
 
   private static boolean mayGrow(String unit, double[] sorted) {
@@ -152,8 +170,10 @@ final class Leaks {
   private Map<String, double[]> changesIn(List<JsonObject> calls) {
     List<JsonObject> program = new ArrayList<>(setUp);
     program.addAll(calls);
+    List<JsonObject> answers = subject.run(program);
+    rejects |= answers.stream().anyMatch(answer -> answer.get("rejected").getAsBoolean());
     List<JsonObject> counts =
-        subject.run(program).stream()
+        answers.stream()
             .filter(answer -> answer.has("memory"))
             .map(answer -> answer.getAsJsonObject("memory"))
             .toList();

@@ -14,7 +14,7 @@ import java.util.List;
 import java.util.stream.Stream;
 
 /** What {@code amp-parity vectors} wrote into this jar. */
-record Vectors(String torch, List<Case> cases, List<String> leftOut, Loop memory) {
+record Vectors(String torch, List<Case> cases, List<String> leftOut, Memory memory) {
   record Step(JsonObject request, JsonObject answer, String text) {}
 
   record Case(
@@ -27,13 +27,9 @@ record Vectors(String torch, List<Case> cases, List<String> leftOut, Loop memory
 
   record Call(JsonObject request, List<String> needs, String name) {}
 
-  record Loop(
-      String name,
-      String rule,
-      List<Integer> rounds,
-      int windows,
-      List<Call> setUp,
-      List<Call> loop) {}
+  record Loop(List<Call> setUp, List<Call> calls) {}
+
+  record Memory(String name, String rule, List<Integer> rounds, int windows, List<Loop> loops) {}
 
   private record File(String torch, List<String> without, List<String> leftOut, List<Case> cases) {}
 
@@ -52,7 +48,7 @@ record Vectors(String torch, List<Case> cases, List<String> leftOut, Loop memory
       }
     }
     return new Vectors(
-        files.get(0).torch(), cases, files.get(0).leftOut(), read("memory", Loop.class));
+        files.get(0).torch(), cases, files.get(0).leftOut(), read("memory", Memory.class));
   }
 
   List<String> names() {
