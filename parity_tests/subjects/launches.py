@@ -72,6 +72,8 @@ def java_port(port_class: str, classpath: str | None = None, device: str = "cpu"
         # A check is over before the optimising compiler would pay for itself.
         adapter("jvm", port_class, *options, "-XX:TieredStopAtLevel=1"),
         flags=("--java", port_class, *(["--classpath", classpath] if classpath else [])),
+        # What a thread's cache holds counts as in use, which would blame a leak on the next call.
+        environment=(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),),
     )
 
 

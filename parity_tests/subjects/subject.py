@@ -28,6 +28,7 @@ class Launch:
     flags: tuple[str, ...] = ()  # how to name it on the command line
     is_ours: bool = False
     device: str = "cpu"  # where it keeps its tensors
+    environment: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Subject:
 
     def start(self) -> Child:
         """Does not wait for the process, so that several can load at once."""
-        environment = {DEVICE_VARIABLE: self.launch.device}
+        environment = dict(self.launch.environment) | {DEVICE_VARIABLE: self.launch.device}
         if self.launch.device == "cpu":
             # Or a CUDA region would run in torch's wheel, and be disabled in a port's CPU build.
             environment["CUDA_VISIBLE_DEVICES"] = ""

@@ -130,12 +130,17 @@ def _notes_its_dtype(self):
         STATIC.stack = self.stack()
 
 
-def _hands_over_a_bool(self, optimizer, scale, found):
-    optimizer.grad_scale, optimizer.found_inf = scale, torch.tensor(found)
-    try:
-        optimizer.step()
-    finally:
-        del optimizer.grad_scale, optimizer.found_inf
+def _hands_over(what, flag):
+    def hand_over(self, optimizer, scale, found):
+        optimizer.grad_scale, optimizer.found_inf = scale, flag(found)
+        try:
+            optimizer.step()
+        finally:
+            del optimizer.grad_scale, optimizer.found_inf
+
+    return in_scaler(
+        f"hands over {what}", "fused-optimizer-is-handed-the-scale", hand_over=hand_over
+    )
 
 
 def _live_scale(self):
@@ -165,10 +170,10 @@ class _ScaledByHand(torch.autograd.Function):
 
 def _wrapping(enter, leave):
     def wrap(self, function):
-        def wrapped():
+        def wrapped(*arguments, **keywords):
             enter(self)
             try:
-                function()
+                return function(*arguments, **keywords)
             finally:
                 leave(self)
 
@@ -177,6 +182,7 @@ def _wrapping(enter, leave):
     return wrap
 
 
+_WRAP = _wrapping(Region.__enter__, Region.__exit__)
 NO_TRACE, LEAK = "skipped-step-leaves-no-trace", "memory-does-not-grow"
 FAULTS = [
     in_scaler("steps, and puts the weights back", NO_TRACE, skipped=_steps_and_restores),
@@ -292,9 +298,9 @@ FAULTS = [
         "building-a-region-changes-nothing",
         __enter__=then(Region.__enter__, lambda self: assign(self, enabled=False)),
     ),
-    in_scaler(
-        "hands over a bool", "fused-optimizer-is-handed-the-scale", hand_over=_hands_over_a_bool
-    ),
+    _hands_over("a bool", torch.tensor),
+    _hands_over("a flag of shape [1]", lambda found: torch.tensor([float(found)])),
+    _hands_over("a plain 0", lambda found: torch.ones(()) if found else 0),
     in_scaler("returns its own tensor as the scale", "overflow-backs-off", get_scale=_live_scale),
     in_scaler(
         "saves numpy's numbers",
@@ -336,7 +342,7 @@ FAULTS = [
     in_autocast(
         "a decorator with no finally",
         "region-wraps-a-function",
-        __call__=lambda self, function: lambda: (self.__enter__(), function(), self.__exit__()),
+        __call__=lambda self, f: lambda *a, **k: (self.__enter__(), f(*a, **k), self.__exit__())[1],
     ),
     in_autocast(
         "exit switches gradients on",
@@ -377,6 +383,28 @@ FAULTS = [
         LEAK,
         multiply_loss=_keeping(lambda self, loss: vars(self).setdefault("kept", []).append(loss)),
         back_off=then(Scaler.back_off, lambda self: assign(self, kept=[])),
+    ),
+    in_autocast(
+        "a decorator drops keywords",
+        "region-wraps-a-function",
+        __call__=lambda self, f: lambda *a, **k: _WRAP(self, f)(*a),
+    ),
+    in_autocast(
+        "a decorator drops the result",
+        "region-wraps-a-function",
+        __call__=lambda self, f: lambda *a, **k: [_WRAP(self, f)(*a, **k)].clear(),
+    ),
+    in_scaler(
+        "keeps the type of init_scale",
+        "scale-has-no-floor",
+        constructed=lambda self: assign(self, kind=type(self.value)),
+        backed_off=lambda self: self.kind(Scaler.backed_off(self)),
+    ),
+    in_scaler(
+        "expects a fused key",
+        "finite-step-is-taken",
+        "ordinary-calls-are-accepted",
+        step=lambda self, o: (o.defaults["fused"], Scaler.step(self, o)),
     ),
 ]
 # It shows only in a process that has had it from the start.

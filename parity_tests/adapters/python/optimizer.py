@@ -25,7 +25,8 @@ class Sgd(torch.optim.Optimizer):
         fused: bool = False,
         rate: float = 1,
     ) -> None:
-        defaults = {"lr": float(rate), "momentum": 0.5 * momentum, "fused": fused}
+        defaults = {"lr": float(rate), "momentum": 0.5 * momentum}
+        defaults |= {"fused": True} if fused else {}  # RMSprop, for one, has no such key
         param_groups = [{"params": list(group), **defaults} for group in groups]
         self.__setstate__(
             {"defaults": defaults, "state": defaultdict(dict), "param_groups": param_groups}
@@ -47,9 +48,13 @@ class Sgd(torch.optim.Optimizer):
     def _descend(self) -> None:
         self._on_step(self)
         # As in torch's fused optimizers, which unscale and skip by themselves.
-        handed = vars(self) if self.defaults["fused"] else {}
-        for name in ("found_inf", "grad_scale"):
-            _require_float32(name, handed.get(name))
+        handed = vars(self) if "fused" in self.defaults else {}
+        held = (parameter for group in self.param_groups for parameter in group["params"])
+        if handed.get("grad_scale") is not None and any(p.grad is not None for p in held):
+            _require_one_float32("grad_scale", handed["grad_scale"])
+            _require_one_float32("found_inf", handed.get("found_inf"))
+        elif type(handed.get("found_inf")) is not int:  # torch's, where it has checked no gradient
+            _require_one_float32("found_inf", handed.get("found_inf"))
         if handed.get("found_inf") is not None and handed["found_inf"] == 1:
             return
         for group in self.param_groups:
@@ -73,8 +78,7 @@ class Sgd(torch.optim.Optimizer):
         return state["momentum_buffer"]
 
 
-def _require_float32(name: str, handed: object) -> None:
-    """As torch's fused kernels do. Where no gradient was checked, torch itself hands over 0."""
-    is_nothing = handed is None or (type(handed) is int and handed == 0)
-    if not is_nothing and getattr(handed, "dtype", None) != torch.float32:
-        raise TypeError(f"A fused optimizer needs {name} as a float32 tensor, not {handed!r}.")
+def _require_one_float32(name: str, handed: Any) -> None:
+    """As torch's fused optimizers do."""
+    if handed is not None and (getattr(handed, "dtype", None) != torch.float32 or handed.dim()):
+        raise TypeError(f"A fused optimizer needs {name} as a 0-dim float32, not {handed!r}.")

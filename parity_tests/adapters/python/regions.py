@@ -49,21 +49,21 @@ class Regions:
         region: Any = self._build(ops.Enter(dtype=op.dtype, enabled=op.enabled))
         seen: list[float] = []
 
-        def function() -> None:
-            one = torch.ones(1)
+        def function(one: torch.Tensor, *, result: float = 0) -> float:
             product = torch.matmul(one, weight if op.with_gradients else one)
             seen.extend([product.item(), product.element_size(), torch.is_grad_enabled()])
             if op.exception:
                 raise ZeroDivisionError
+            return result
 
         with torch.set_grad_enabled(op.with_gradients):
             with suppress(ZeroDivisionError):
                 if callable(region):
-                    region(function)()
+                    result = region(function)(torch.ones(1), result=-1)
                 else:
                     with region:
-                        function()
-                seen.append(-1)
+                        result = function(torch.ones(1), result=-1)
+                seen.append(result)
             seen.append(torch.is_grad_enabled())
         return Output("float64", list(map(float, seen)))
 

@@ -138,6 +138,8 @@ _class_takes = cache(takes)
 def construct(scaler_class: Any, op: ops.NewScaler) -> Any:
     # By keyword, since ports order the factors differently. torch's defaults try the port's own.
     arguments = {} if op == ops.NewScaler() else asdict(op)
+    if op.init_scale == 1:
+        arguments["init_scale"] = 1  # an int, as in init_scale=2**16
     if not _class_takes(scaler_class, "enabled"):
         arguments.pop("enabled", None)
     if _class_takes(scaler_class, "device"):
