@@ -43,10 +43,10 @@ class Diagnosis:
             return sighting
         if not self._first_alike(sighting, [sighting.program]):
             return replace(sighting, is_repeatable=False)
-        if sooner := self._when_read(sighting):
+        if sooner := self._when_spelled_out(sighting):
             return self.shortest(sooner)
         shortest = Shrinker(sighting, self._first_alike, _BUDGET).run()
-        if sooner := self._when_read(shortest):  # a long repetition may be short by now
+        if sooner := self._when_spelled_out(shortest):  # a long repetition may be short by now
             return self.shortest(sooner)
         # A wrong count may have become a wrong scale on the way, which says more.
         telling = (
@@ -57,9 +57,10 @@ class Diagnosis:
             shortest, symptom=next((s for s in beside if s.field in telling), shortest.symptom)
         )
 
-    def _when_read(self, sighting: Sighting) -> Sighting | None:
-        """What went unread may only have put off a difference that shows sooner."""
-        if (louder := simplify.with_every_call_read(sighting.program)) == sighting.program:
+    def _when_spelled_out(self, sighting: Sighting) -> Sighting | None:
+        """An op that stands for several calls may only hide a plainer difference."""
+        louder = simplify.spelled_out(sighting.program)
+        if louder == sighting.program or not ops.needs_of(louder) <= self._offers:
             return None
         (trial,) = self._run([louder])
         fresh, _ = fresh_differences(trial, self._comparison.differences(trial))

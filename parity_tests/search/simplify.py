@@ -57,14 +57,24 @@ def with_one_operator(program: ops.Program) -> Iterator[ops.Program]:
     yield [op for op in program[:-1] if not isinstance(op, ops.RunOperator)] + program[-1:]
 
 
-def with_every_call_read(program: ops.Program) -> ops.Program:
-    """But for a long repetition, which is easier to read as it is."""
+def spelled_out(program: ops.Program) -> ops.Program:
+    """With an answer after every call. It ends early in a long repetition."""
     calls: ops.Program = []
     for op in program:
-        if isinstance(op, ops.Repeat) and op.times * len(op.calls) <= 200:
-            calls += op.calls * op.times
-        elif not isinstance(op, ops.StopReading):
-            calls.append(op)
+        match op:
+            case ops.Repeat():
+                calls += op.calls * min(op.times, times := max(1, 200 // len(op.calls)))
+                if times < op.times:
+                    break
+            case ops.CallInRegion():
+                calls.append(ops.Enter(dtype=op.dtype, enabled=op.enabled))
+                calls += (*[ops.Probe()] * op.with_gradients, ops.Exit(op.exception))
+            case ops.BackwardSum():
+                calls.append(ops.Backward({ops.PARAMETER: [op.first + op.second / 2]}))
+            case ops.StopReading():
+                pass
+            case _:
+                calls.append(op)
     return calls
 
 
@@ -143,8 +153,6 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
         case ops.Scale():
             yield ops.Backward({ops.PARAMETER: [1.0]})
             yield from (replace(op, values=[value]) for value in op.values)
-        case ops.BackwardSum():
-            yield from (ops.Backward({ops.PARAMETER: [value]}) for value in (op.first, op.second))
         case ops.BackwardLoss():
             yield from (ops.Backward({ops.PARAMETER: [value]}) for value in (1.0, math.inf))
         case ops.Repeat():
