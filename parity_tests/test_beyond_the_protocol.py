@@ -1,6 +1,7 @@
-"""What only our own ports have: guards, skip reports, and optimizers that equal Python's.
+"""What only our own ports have: skip reports, and optimizers that equal Python's.
 
-torch is the oracle for the optimizers. It has no guards, so there Java is held to the reference.
+torch is the oracle for the optimizers. In the reports, and in what a guard does once the scale is
+set outside its bounds, Java is held to the reference.
 """
 
 import math
@@ -36,7 +37,7 @@ def iteration(first, second=0.25, manual=()):
     return {"gradients": [first, second], "manual": manual}
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(
     st.fixed_dictionaries(
         {

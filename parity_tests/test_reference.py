@@ -8,7 +8,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from python_ref.state.autocast import Autocast, Mode
-from python_ref.state.scaler import Found, Guards, Scaler, Stage, float32
+from python_ref.state.floats import float32
+from python_ref.state.scaler import Found, Scaler, Stage
+from python_ref.state.schedules import Torch
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
@@ -135,21 +137,21 @@ def test_a_disabled_scaler_never_changes(scaler):
 @given(scalers, st.lists(findings, max_size=40))
 def test_guards_keep_the_scale_between_the_bounds(scaler, history):
     lowest, highest = float32(scaler.scale / 8), float32(scaler.scale * 1.5)
-    guarded = replace(scaler, guards=Guards(lowest, highest)).validated()
+    guarded = replace(scaler, profile=Torch(lowest, highest)).validated()
     assert lowest <= after(guarded, history).scale <= highest
 
 
 @seeded
 @given(scalers, histories)
 def test_bounds_that_are_never_met_change_nothing(scaler, history):
-    guarded = replace(scaler, guards=Guards(min_scale=-1.0))
+    guarded = replace(scaler, profile=Torch(min_scale=-1.0))
     assert after(guarded, history).save() == after(scaler, history).save()
 
 
 @seeded
 @given(st.integers(1, 5), st.integers(0, 8))
 def test_hysteresis_forgives_the_first_overflows_of_a_row(hysteresis, row):
-    scaler = Scaler(1024.0, guards=Guards(hysteresis=hysteresis)).start()
+    scaler = Scaler(1024.0, profile=Torch(hysteresis=hysteresis)).start()
     rows = [*[Found.OVERFLOW] * row, Found.FINITE] * 2
     assert after(scaler, rows).scale == 1024 / 4 ** max(0, row - hysteresis + 1)
 
@@ -157,10 +159,10 @@ def test_hysteresis_forgives_the_first_overflows_of_a_row(hysteresis, row):
 @seeded
 @given(scalers, histories, st.integers(1, 4))
 def test_skips_are_counted_and_a_long_row_of_them_is_a_collapse(scaler, history, most):
-    ended = after(replace(scaler, guards=Guards(max_consecutive_skips=most)), history)
+    ended = after(replace(scaler, profile=Torch(max_consecutive_skips=most)), history)
     row = [*reversed(history), Found.FINITE].index(Found.FINITE)
     assert ended.skips == (history.count(Found.OVERFLOW), row)
-    assert ended.has_collapsed == (row >= most)
+    assert ended.has_given_up == (row >= most)
 
 
 @seeded

@@ -5,13 +5,14 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from python_ref.state.scaler import Found, Guards, Scaler, Skips, Stage
+from python_ref.state.floats import float32
+from python_ref.state.scaler import Found, Scaler, Skips, Stage
+from python_ref.state.schedules import Torch
 
 
 class TooManySkipsError(RuntimeError):
@@ -41,9 +42,11 @@ class GradScaler:
         if enabled and self._device == "cuda" and not torch.cuda.is_available():
             warnings.warn("Disabling GradScaler: CUDA is not available.", stacklevel=2)
             enabled = False
-        guards = Guards(min_scale, max_scale, hysteresis, max_consecutive_skips)
+        if enabled and not (hysteresis >= 1 and max_consecutive_skips >= 1):
+            raise ValueError("hysteresis and max_consecutive_skips must be at least 1.")
+        guards = Torch(min_scale, max_scale, hysteresis, max_consecutive_skips)
         self._state = Scaler(
-            init_scale, growth_factor, backoff_factor, growth_interval, enabled, guards=guards
+            init_scale, growth_factor, backoff_factor, growth_interval, enabled, profile=guards
         ).validated()
         self._skipped: dict[int, Callable[[], object]] = {}
         # The state knows optimizers by id, which stays theirs only while they are alive.
@@ -57,8 +60,7 @@ class GradScaler:
         if isinstance(outputs, torch.Tensor):
             self._state = self._state.start()
             # A tensor and not a number, so that a 0-dim float16 loss is promoted to float32.
-            scale = torch.full((), self._state.scale, dtype=torch.float32, device=outputs.device)
-            return outputs * scale
+            return outputs * _as_tensor(self._state.scale, outputs.device)
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise ValueError(f"Only tensors can be scaled, not {type(outputs).__name__}.")
         scaled = [self.scale(output) for output in outputs]
@@ -108,7 +110,7 @@ class GradScaler:
         else:
             self._state = self._state.update_to(self._as_number(new_scale))
         self._in_use.clear()
-        if new_scale is None and self._state.has_collapsed:
+        if new_scale is None and self._state.has_given_up:
             raise TooManySkipsError(
                 f"{self._state.skips.consecutive} steps in a row were skipped, and the scale is "
                 f"{self._state.scale}. Look for inf or NaN in the loss and the data."
@@ -175,9 +177,8 @@ class GradScaler:
             )
             self._in_use.append(optimizer)
         overflow = self._state.progress(id(optimizer)).found is Found.OVERFLOW
-        as_tensor = partial(torch.full, (), dtype=torch.float32, device=self._device)
-        optimizer.grad_scale = as_tensor(self._state.scale) if is_scaled else None
-        optimizer.found_inf = as_tensor(overflow)
+        optimizer.grad_scale = _as_tensor(self._state.scale, self._device) if is_scaled else None
+        optimizer.found_inf = _as_tensor(overflow, self._device)
         try:
             return optimizer.step(*args, **kwargs)
         finally:
@@ -198,6 +199,10 @@ class GradScaler:
         ):
             raise AssertionError(f"new_scale must be one value on {self._device}, with no grad.")
         return float(scale)
+
+
+def _as_tensor(value: float, device: str | torch.device) -> torch.Tensor:
+    return torch.full((), float32(value), dtype=torch.float32, device=device)
 
 
 def _loosely_held(optimizer: object) -> Callable[[], object]:

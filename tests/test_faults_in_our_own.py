@@ -16,7 +16,7 @@ FAULTS = {
     "java-grows-past-the-interval": (f"{JAVA}/Schedule.java", "++growthTracker == growthInterval", "++growthTracker >= growthInterval"),
     "java-unscales-one-group": (f"{JAVA}/Target.java", "count = groups.size()", "count = 1"),
     "java-clears-at-every-exit": (f"{JAVA}/Autocast.java", "decrement_nesting() == 0", "decrement_nesting() >= 0"),
-    "reference-grows-to-infinity": (f"{SPECIFICATION}/scaler.py", "grown if math.isfinite(grown) else self.scale", "grown"),
+    "reference-grows-to-infinity": (f"{SPECIFICATION}/schedules.py", "grown = self._times(at.scale, at.growth_factor)", "return Move(self._times(at.scale, at.growth_factor))"),
     "reference-has-one-flag": (f"{SPECIFICATION}/scaler.py", "in self.optimizers.values()", "in [*self.optimizers.values()][-1:]"),
     "reference-reports-a-disabled-scale": (f"{SPECIFICATION}/scaler.py", "return replace(self, scale=1.0)", "return self"),
     "reference-divides": ("python_ref/_grad_scaler.py", "gradient.mul_(factor)", "gradient.div_(torch.tensor(factor).double().reciprocal().float())"),

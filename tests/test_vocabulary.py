@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from parity_tests.cases import CASES, cases_for
-from parity_tests.cases.situation import MISUSE, Situation
+from parity_tests.cases.situation import MISUSE, OF_ANY_CALL, Situation
 from parity_tests.judge import rules
 from parity_tests.judge.situations import situations
 from parity_tests.protocol import ops
@@ -15,18 +15,6 @@ from parity_tests.protocol.world import first_objection
 from parity_tests.search.parts import drawing, parts
 from parity_tests.subjects.oracle import Oracle
 from parity_tests.subjects.port import Children, torch_itself
-
-# Any call can break these rules, so no op is in them.
-OF_ANY_CALL = {
-    Situation.SAVED_STATE,
-    Situation.SCALE_AT_REST,
-    Situation.WEIGHTS_AT_REST,
-    Situation.GRADIENTS_AT_REST,
-    Situation.LEGAL_CALL,
-    Situation.SKIP_LEAVES_NO_TRACE,
-    Situation.STEPPED_ONCE,
-    Situation.LOSS_AT_REST,
-}
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import msgspec
@@ -102,6 +103,12 @@ class Case:
     @property
     def needs(self) -> set[Feature]:
         return ops.needs_of(self.program) | self.also_needs
+
+    def with_program(self, program: ops.Program) -> "Case":
+        """Without its expectations, which were for the calls that it had."""
+        changed = copy(self)
+        changed.program, changed.expectations = program, []
+        return changed
 
     def first_surprise(self, seen: Sequence[Observation]) -> tuple[int, dict[str, object]] | None:
         """The index of the first call after which something else holds, and what should."""

@@ -25,6 +25,7 @@ def check(
     java: flags.Java = None,
     classpath: flags.Classpath = None,
     command: flags.Command = None,
+    profile: flags.Profile = None,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = 0,
     examples: Annotated[
         int, Option(min=0, help="Random programs in each of the three searches.")
@@ -57,8 +58,8 @@ def check(
         known = replace(kept, entries={**(known or kept).entries, **kept.entries})
     require_writable(junit, json, html, write_known_failures)
     report = core.check(
-        port, known=known, seed=seed, examples=examples, level=level, keyword=keyword,
-        device=device, timeout=timeout, jobs=jobs,
+        port, profile=profile, known=known, seed=seed, examples=examples, level=level,
+        keyword=keyword, device=device, timeout=timeout, jobs=jobs,
     )  # fmt: skip
     write_replays(fault.shortest for fault in report.faults)
     print(report.text(replayable=True))

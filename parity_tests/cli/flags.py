@@ -10,7 +10,7 @@ from parity_tests.subjects.port import Port
 
 Python = Annotated[
     str | None,
-    Option(metavar="MODULE", help="A module with a torch-shaped GradScaler or autocast."),
+    Option(metavar="MODULE", help="A module with a GradScaler, a Schedule or autocast."),
 ]
 Java = Annotated[str | None, Option(metavar="CLASS", help="A class that implements AmpPort.")]
 Classpath = Annotated[
@@ -18,6 +18,13 @@ Classpath = Annotated[
 ]
 Command = Annotated[
     str | None, Option(metavar='"PROGRAM ARGS"', help="A program that speaks the protocol.")
+]
+Profile = Annotated[
+    str | None,
+    Option(
+        metavar="NAME[,KEY=VALUE...]",
+        help="The schedule to hold it to: torch, megatron, deepspeed, keras, jmp or flax.",
+    ),
 ]
 Timeout = Annotated[float, Option(min=0.1, metavar="SECONDS", help="How long one answer may take.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON.")]

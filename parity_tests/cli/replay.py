@@ -18,11 +18,12 @@ def replay(
     java: flags.Java = None,
     classpath: flags.Classpath = None,
     command: flags.Command = None,
+    profile: flags.Profile = None,
     timeout: flags.Timeout = ANSWER_SECONDS,
     device: flags.Device = "cpu",
 ) -> int:
     """Run one program again, on torch and on a port."""
     port, case = flags.port(python, java, classpath, command), Case(str(file), read_replay(file))
-    report = check(port, cases=[case], device=device, timeout=timeout)
+    report = check(port, profile=profile, cases=[case], device=device, timeout=timeout)
     print(report.text())
     return report.exit_status

@@ -5,18 +5,20 @@ from collections.abc import Iterable
 from os import PathLike
 from typing import Literal
 
-from parity_tests.cases import Case, cases_for
+from parity_tests.cases import Case
 from parity_tests.errors import CouldNotRun
 from parity_tests.judge.evidence import gather
 from parity_tests.judge.grading import Grader
 from parity_tests.judge.lanes import open_lanes
+from parity_tests.judge.recognition import advice_on_profiles
 from parity_tests.judge.scope import Scope
 from parity_tests.judge.selection import selector
+from parity_tests.judge.standard import Standard
 from parity_tests.reports.findings import merged
 from parity_tests.reports.known import KnownFailures
 from parity_tests.reports.report import Report
 from parity_tests.search.parts import DEFAULT_EXAMPLES, parts
-from parity_tests.subjects.port import Port, bundled, torch_itself
+from parity_tests.subjects.port import Port
 from parity_tests.subjects.subject import ANSWER_SECONDS
 
 log = logging.getLogger("amp-parity")
@@ -25,7 +27,8 @@ log = logging.getLogger("amp-parity")
 def check(
     port: Port | None = None,
     *,
-    oracle: Port | None = None,
+    oracle: Port | type | None = None,
+    profile: str | None = None,
     cases: Iterable[Case] | None = None,
     known: KnownFailures | str | PathLike[str] | None = None,
     seed: int = 0,
@@ -39,8 +42,9 @@ def check(
     """Compares a port with an oracle after every call, bit for bit.
 
     By default the port is our own two, the oracle is torch, and all our cases and searches run.
-    With `cases`, only those run, unless `examples` asks for the searches too. `known` is a
-    known-failures file. The other arguments are the flags of `amp-parity check`.
+    The oracle may also be another port, or a `Schedule` class. With `cases`, only those run, unless
+    `examples` asks for the searches too. `known` is a known-failures file. The other arguments are
+    the flags of `amp-parity check`.
 
     Raises `CouldNotRun` if nothing can be compared.
     """
@@ -50,7 +54,8 @@ def check(
         known = KnownFailures() if known is None else KnownFailures.read(known)
     if examples is None:
         examples = DEFAULT_EXAMPLES if cases is None else 0
-    given = [*cases_for(device), *known.own_cases()] if cases is None else list(cases)
+    standard = Standard.of(oracle, profile)
+    given = [*standard.cases(device), *known.own_cases()] if cases is None else list(cases)
     if len({case.name for case in given}) < len(given):
         raise ValueError("Two cases have the same name. Give each its own.")
     selects = selector(keyword)
@@ -59,10 +64,12 @@ def check(
     if not chosen and not searches:
         raise CouldNotRun(f"No verdict: {'-k matches' if keyword else 'there is'} no case.")
     # Listed cases run even if they were not chosen, since they say what else may pass as known.
-    listed = [case for case in known.cases(given) if case not in chosen]
+    listed = [case for case in known.cases([*standard.own_cases, *given]) if case not in chosen]
 
-    with open_lanes(port or bundled(), oracle or torch_itself(), device, timeout, jobs) as lanes:
-        scope = Scope(lanes.first, level, device)
+    port = port or standard.bundled_ports()
+    with open_lanes(port, standard.oracle, device, timeout, jobs) as lanes:
+        scope = Scope(lanes.first, standard, level, device)
+        chosen, listed = (list(map(scope.fitted, group)) for group in (chosen, listed))
         setting = scope.setting(seed, examples, keyword, chosen)
         log.info(setting.header())
         graders = [
@@ -74,4 +81,7 @@ def check(
         beside = (merged(grader.case(case) for grader in graders) for case in listed)
         outcomes += (outcome for outcome in beside if outcome.status in ("failed", "could not run"))
         pinned = known.renewed(e for grader in graders for e in grader.pinned([*chosen, *listed]))
-    return Report(setting, outcomes, pinned, scope.is_torch_itself)
+        report = Report(setting, outcomes, pinned, scope.is_torch_itself)
+        if cases is None and any(fault.shortest.harm == "scale" for fault in report.faults):
+            report.advice = advice_on_profiles(lanes.first, scope)
+    return report

@@ -1,15 +1,14 @@
 """Shrinks a program that shows a symptom, and keeps to that symptom while it does."""
 
-from collections.abc import Set
 from dataclasses import replace
 
 from parity_tests.cases.situation import Situation
 from parity_tests.judge.comparison import Comparison
 from parity_tests.judge.lockstep import Lockstep, Trial
+from parity_tests.judge.scope import Scope
 from parity_tests.judge.sighting import ACTS, Sighting, sightings_in
 from parity_tests.judge.symptoms import SAID_BY, Symptom, fresh_differences, symptoms_in
 from parity_tests.protocol import ops, wire
-from parity_tests.protocol.features import Feature
 from parity_tests.search import simplify
 from parity_tests.search.shrink import Shrinker, cost
 from parity_tests.subjects.subject import Subject
@@ -24,9 +23,9 @@ _HARMLESS = ACTS | {
 
 
 class Diagnosis:
-    def __init__(self, lockstep: Lockstep, port: Subject, offers: Set[Feature]) -> None:
-        self._lockstep, self._port, self._offers = lockstep, port, offers
-        self._comparison = Comparison(offers)
+    def __init__(self, lockstep: Lockstep, port: Subject, scope: Scope) -> None:
+        self._lockstep, self._port, self._can_run = lockstep, port, scope.can_run
+        self._comparison = Comparison(scope.offers)
         self._budget = _TOTAL_BUDGET
         # Failures with one cause shrink along the same paths.
         self._trials: dict[bytes, Trial] = {}
@@ -60,14 +59,14 @@ class Diagnosis:
     def _when_spelled_out(self, sighting: Sighting) -> Sighting | None:
         """An op that stands for several calls may only hide a plainer difference."""
         louder = simplify.spelled_out(sighting.program)
-        if louder == sighting.program or not ops.needs_of(louder) <= self._offers:
+        if louder == sighting.program or not self._can_run(louder):
             return None
         (trial,) = self._run([louder])
         fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
         return next(sightings_in(trial, fresh), None)
 
     def _first_alike(self, known: Sighting, programs: list[ops.Program]) -> Sighting | None:
-        for trial in self._run([p for p in programs if ops.needs_of(p) <= self._offers]):
+        for trial in self._run(list(filter(self._can_run, programs))):
             fresh, _ = fresh_differences(trial, self._comparison.differences(trial))
             for differences in fresh:
                 index = differences[0].index

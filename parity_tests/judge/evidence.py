@@ -59,8 +59,8 @@ def gather(
         with drawing(parts[share], scope.offers, lanes.cache) as drawn:
             # First, while a port that leaks has little to count.
             measured = lockstep.ports if NO_LEAK in cases[share] else []
-            memories = [leaks.measure(port, scope.offers) for port in measured]
-            searched = (lockstep.clear_of(programs, scope.left_out.keys()) for programs in drawn)
+            memories = [leaks.measure(port, scope.offers, scope.fit) for port in measured]
+            searched = (lockstep.clear_of(p, scope.left_out.keys(), scope.fit) for p in drawn)
             batches = chain([[case.program for case in cases[share]]], searched)
             ran = _one_ahead(map(lockstep.run, batches), lanes.threads)
             for evidence, trials in zip(gathered, next(ran), strict=True):
@@ -103,7 +103,7 @@ def _sampled(trials: Sequence[Trial], comparison: Comparison) -> SearchEvidence:
     found = SearchEvidence()
     for trial in trials:
         fresh, blind = fresh_differences(trial, comparison.differences(trial))
-        found.compared += max(0, len(trial.run.observations) - blind)
+        found.compared += max(0, trial.compared - blind)
         found.differing += bool(fresh)
         for sighting in sightings_in(trial, fresh):
             alike = found.samples.setdefault((sighting.symptom, sighting.cause), [])

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import Case
 from parity_tests.cases.memory import NO_LEAK
-from parity_tests.cases.situation import Situation
 from parity_tests.judge.leaks import Leak
 from parity_tests.judge.lockstep import Trial
 from parity_tests.judge.sighting import Sighting
@@ -45,9 +44,10 @@ class Explainer:
     oracle_title: str  # with its version
     port: str
     launch: Launch
+    flags: tuple[str, ...]  # that name the port and the oracle
 
-    def divergence(self, sighting: Sighting, situation: Situation) -> Finding:
-        program, cause = sighting.program, CASES[situation.value]
+    def divergence(self, sighting: Sighting, cause: Case, is_typical: bool) -> Finding:
+        program = sighting.program
         want, got = sighting.expected[-1], sighting.trial.run.observations[-1]
         said = {self.oracle: want.message, self.port: got.message}
         notes = [f"{name}: {message}" for name, message in said.items() if message]
@@ -65,7 +65,7 @@ class Explainer:
             "divergence", cause.name, program,
             f"{self.port} differs from {self.oracle_title} after call {len(program)}",
             harm=_HARMS[sighting.symptom.field], rule=cause.rule, notes=notes,
-            is_typical=situation is sighting.cause,
+            is_typical=is_typical,
             table=(paths, {self.oracle: values_in(want), self.port: values_in(got)}),
         )  # fmt: skip
 
@@ -105,7 +105,7 @@ class Explainer:
             "divergence", NO_LEAK.name, [], f"{self.port} leaks {leak.unit}: {rate}",
             harm="leak", rule=NO_LEAK.rule,
         )  # fmt: skip
-        again = shlex.join(["amp-parity", "check", "-k", NO_LEAK.name, *self.launch.flags])
+        again = shlex.join(["amp-parity", "check", "-k", NO_LEAK.name, *self.flags])
         return replace(finding, replay_file="", again=again)
 
     def scope_remark(self, pointers: float) -> str:
@@ -150,7 +150,7 @@ class Explainer:
         return Finding(
             kind, self.port, headline, cause, harm,
             [notation.call(op) for op in program], [wire.encode(op).decode() for op in program],
-            file, shlex.join(["amp-parity", "replay", file, *self.launch.flags, *device]),
+            file, shlex.join(["amp-parity", "replay", file, *self.flags, *device]),
             rule, list(columns), rows[:_MOST_ROWS], list(notes), is_typical,
         )  # fmt: skip
 

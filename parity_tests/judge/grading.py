@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from parity_tests.cases import CASES, Case
-from parity_tests.cases.situation import Situation
+from parity_tests.cases.situation import OF_ANY_CALL, Situation
 from parity_tests.judge.causes import Causes, plainness
 from parity_tests.judge.comparison import Comparison, Difference
 from parity_tests.judge.diagnosis import Diagnosis
@@ -37,10 +37,12 @@ class Grader:
     ) -> None:
         self._evidence, self._known, self._scope = evidence, known, scope
         port = evidence.port
-        self._shortest = Diagnosis(lockstep, port, scope.offers).shortest
+        self._shortest = Diagnosis(lockstep, port, scope).shortest
+        oracle = lockstep.oracle.subject.launch
         self._explain = Explainer(
-            lockstep.oracle.greeting.name, scope.oracle_title, scope.names[port], port.launch
-        )
+            lockstep.oracle.greeting.name, scope.oracle_title, scope.names[port], port.launch,
+            (*port.launch.flags, *(oracle.flags if oracle.is_ours else ())),
+        )  # fmt: skip
         self._listed = [name for name in known.entries if name in evidence.cases]
         self._found: dict[Likeness, list[Sighting]] = {}
         for name in sorted(evidence.searches):
@@ -57,10 +59,10 @@ class Grader:
                 return outcome("could not run", reason=f"{case.name} needs what is {reason}.")
             return outcome("left out", reason=reason)
         seen = self._evidence.cases[case.name]
-        trial, compared = seen.trial, len(seen.trial.run.observations)
+        trial, compared = seen.trial, seen.trial.compared
         is_taught = case.about and self._scope.has_our_expected_values
         if is_taught and (surprise := case.first_surprise(trial.expected)):
-            reason = f"torch itself does not do what {case.name} says of call {surprise[0] + 1}."
+            reason = f"The oracle does not do what {case.name} says of call {surprise[0] + 1}."
             return outcome("could not run", reason=reason)
         findings: list[Finding] = []
         if trial.run.trouble:
@@ -76,7 +78,9 @@ class Grader:
         elif not seen.differences and not findings:
             stale = f"{case.name} is listed as a known failure, but passes. Take it off the list."
             return outcome("failed", compared, reason=stale)
-        elif changes := entry.changes(_pins(trial, seen.differences), trial.expected[:compared]):
+        elif changes := entry.changes(
+            _pins(trial, seen.differences), trial.expected[: len(trial.run.observations)]
+        ):
             findings.append(self._explain.change(case.name, trial, changes))
         if seen.differences and not findings:
             reason = entry.reason if entry else "it fails for a difference that is listed"
@@ -87,6 +91,9 @@ class Grader:
         if seen.memory and not findings and (left := seen.memory.left_to_scope):
             caveat = "free of leaks only inside the caller's PointerScope"
             return outcome("passed", compared, [], self._explain.scope_remark(left), caveat=caveat)
+        is_fitted = case.about and case is not CASES.get(case.name)
+        if is_fitted and not findings and {*case.about} - OF_ANY_CALL.union(*trial.situations):
+            return outcome("left out", compared, reason="what it is about cannot come about here")
         return outcome(status_of(findings), compared, findings)
 
     def search(self, part: Part) -> Outcome:
@@ -126,11 +133,15 @@ class Grader:
     def _reason_for(self, shortest: Sighting) -> str:
         if cause := self._known_causes.explaining(shortest, loosely=False):
             return self._known.entries[self._known_causes.seen_in[cause]].reason
-        return f"breaks the rule: {CASES[self._causes.of[shortest].value].rule}"
+        return f"breaks the rule: {self._case_about(shortest).rule}"
 
     def _divergence(self, sighting: Sighting) -> Finding:
         shortest = self._shortest(sighting)
-        return self._explain.divergence(shortest, self._causes.of[shortest])
+        is_typical = self._causes.of[shortest] is shortest.cause
+        return self._explain.divergence(shortest, self._case_about(shortest), is_typical)
+
+    def _case_about(self, shortest: Sighting) -> Case:
+        return self._scope.standard.case_about(shortest, self._causes.of[shortest])
 
     def _shortest_found(self) -> list[Sighting]:
         found = (sighting for samples in self._found.values() for sighting in samples)

@@ -52,7 +52,7 @@ def open_lanes(
                     subject.start()
             cache = children.cache
             greeted = threads.map(lambda subject: Oracle(subject, cache), oracles)
-            for subject in ports[0]:
+            for subject in ports[0]:  # before the oracle, so that the port's error comes at once
                 subject.greet()
             lanes = [Lockstep(*lane, threads) for lane in zip(greeted, ports, strict=True)]
             yield Lanes(lanes, cache, threads)

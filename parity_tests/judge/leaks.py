@@ -7,7 +7,9 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from parity_tests.cases import memory
+from parity_tests.judge.fitting import Fit
 from parity_tests.judge.lockstep import Trial
+from parity_tests.judge.translation import without_updates
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.world import World
@@ -43,11 +45,12 @@ class Memory:
         return not any(seen.rejected for seen in self.trial.run.observations)
 
 
-def measure(port: Subject, offers: Set[Feature]) -> Memory:
+def measure(port: Subject, offers: Set[Feature], fit: Fit) -> Memory:
     found = []
-    for loop in (_as_offered(loop, offers) for loop in memory.LOOPS):
-        if loop.calls:
-            found.append(last := _measure(port, offers, *loop))
+    for set_up, calls in (_as_offered(loop, offers) for loop in memory.LOOPS):
+        if calls:
+            loop = without_updates(calls) if fit.step_updates else calls
+            found.append(last := _measure(port, offers, fit(set_up), loop))
             if last.leak or last.trial.run.trouble:
                 return last
     return max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))

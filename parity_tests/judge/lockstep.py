@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from parity_tests.cases.situation import Situation
+from parity_tests.judge.fitting import Fit
 from parity_tests.judge.situations import situations
+from parity_tests.judge.translation import run_translated
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.world import repaired
@@ -25,6 +27,10 @@ class Trial:
     @cached_property
     def situations(self) -> list[set[Situation]]:
         return situations(self.program, self.expected)
+
+    @property
+    def compared(self) -> int:
+        return len(self.run.observations) - self.run.not_sent
 
     def up_to(self, index: int) -> "Trial":
         run = replace(self.run, observations=self.run.observations[: index + 1])
@@ -46,6 +52,7 @@ class Lockstep:
     def __init__(self, oracle: Oracle, ports: Sequence[Subject], threads: Executor) -> None:
         self.oracle, self.ports, self._threads = oracle, ports, threads
         self._fatal: dict[Subject, list[_Fatal]] = {port: [] for port in ports}
+        self.greetings = {port: port.greet() for port in ports}
 
     def run(self, programs: Sequence[ops.Program]) -> list[list[Trial]]:
         """The trials of each port."""
@@ -57,9 +64,12 @@ class Lockstep:
         """For programs that are not worth keeping in the cache."""
         return self._run(port, programs, self._threads.submit(self.oracle.ask, programs))
 
-    def clear_of(self, programs: list[ops.Program], unwanted: Set[Situation]) -> list[ops.Program]:
+    def clear_of(
+        self, programs: list[ops.Program], unwanted: Set[Situation], fit: Fit
+    ) -> list[ops.Program]:
         """Without the ops in those situations. That moves the others, so it takes a few passes."""
         clear: list[ops.Program] = []
+        programs = list(map(fit, programs))
         for passes_left in (2, 1, 0) if unwanted else ():
             answered, programs = zip(programs, self.oracle.recall(programs), strict=True), []
             for program, expected in answered:
@@ -68,7 +78,7 @@ class Lockstep:
                     clear.append(program)
                 elif passes_left:
                     kept = (op for op, is_hit in zip(program, hit, strict=True) if not is_hit)
-                    programs.append(repaired(kept))
+                    programs.append(fit(repaired(kept)))
                 else:
                     clear.append(program[: hit.index(True)])
         return [program for program in (*clear, *programs) if program]
@@ -84,7 +94,10 @@ class Lockstep:
                 for i in rest
             ]
             batch = [programs[i][: stop and stop[0]] for i, stop in zip(rest, stops, strict=True)]
-            for i, stop, run in zip(rest, stops, port.run(batch), strict=False):
+            runs = run_translated(
+                port, self.greetings[port], batch, lambda: expected.result()[rest.start :]
+            )
+            for i, stop, run in zip(rest, stops, runs, strict=False):
                 trials.append(trial := Trial(programs[i], expected.result()[i], run))
                 if run.trouble and run.was_asked:
                     at = min(len(run.observations), len(trial.program) - 1)

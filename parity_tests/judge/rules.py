@@ -85,6 +85,8 @@ UNUSUAL = [
     ),
     _Line([S.SUBNORMAL_SCALE, S.UPDATE_BELOW_ONE], _SCHEDULE, ["update"], given=S.BACKOFF),
     _Line([S.LARGE_SCALE], _SCHEDULE, ["update"], given=S.GROWTH),
+    # With no saved state to read, a count that was kept shows only as early growth.
+    _Line([S.OVERFLOW_AFTER_CLEAN], ["larger"], ["update"], "so far", given=S.CLEAN_UPDATE),
     _Line(
         [S.DEGENERATE_SCALE, S.OVERFLOW_AFTER_CLEAN, S.REPEATED_OVERFLOW, S.CLEAN_AFTER_OVERFLOW],
         _SCHEDULE, ["update"],

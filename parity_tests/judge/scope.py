@@ -1,7 +1,7 @@
 """What a check compares, and the words for all that it does not."""
 
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from textwrap import shorten
 
 from parity_tests.cases import Case, cases_for
@@ -9,14 +9,21 @@ from parity_tests.cases.situation import (
     CHANGED_AFTER_TORCH_2_10,
     DEPENDS_ON_LIBTORCH,
     MISUSE,
+    OF_THE_SCHEDULE,
     UNDEFINED_ON_CUDA,
     Situation,
 )
+from parity_tests.errors import CouldNotRun
+from parity_tests.judge.fitting import Fit
 from parity_tests.judge.lockstep import Lockstep
-from parity_tests.protocol.features import Feature
+from parity_tests.judge.standard import Standard
+from parity_tests.protocol import ops
+from parity_tests.protocol.features import WITH_AUTOCAST, Feature
+from parity_tests.protocol.profiles import name_of
 from parity_tests.reports.report import Setting
 from parity_tests.reports.text import count
 from parity_tests.search.parts import DEFAULT_EXAMPLES, Part
+from python_ref.state.schedules import Torch
 
 _COLUMNS = ("expected", "pinned")  # in tables, beside the oracle's and the port's
 
@@ -28,19 +35,29 @@ class Limit:
 
 
 class Scope:
-    def __init__(self, lockstep: Lockstep, level: str, device: str) -> None:
-        self._level, self._device = level, device
+    def __init__(self, lockstep: Lockstep, standard: Standard, level: str, device: str) -> None:
+        self.standard, self._level, self._device = standard, level, device
         self._oracle = oracle = lockstep.oracle.greeting
-        self._ports = [port.greet() for port in lockstep.ports]
+        self._ports = list(lockstep.greetings.values())
         self._is_torch = lockstep.oracle.subject.launch.is_ours
-        self.oracle_title = f"torch {oracle.torch_version}" if self._is_torch else oracle.name
+        name = f"torch {oracle.torch_version}" if self._is_torch else oracle.name
+        self.oracle_title = standard.title or name
         self.names = {
             port: f"{said.name} (port)" if said.name in (oracle.name, *_COLUMNS) else said.name
             for port, said in zip(lockstep.ports, self._ports, strict=True)
         }
-        self.offers = {f for f in Feature if all(f in s.offers for s in (oracle, *self._ports))}
-        if device != "cpu":  # what operators do in a region is written down for the CPU only
-            self.offers -= {Feature.PROBES, Feature.MODEL, Feature.WRAPPED_CALLS}
+        if oracle.is_schedule or oracle.lacks:
+            raise CouldNotRun(
+                f"{oracle.name} is only part of a scaler, so it cannot be the oracle as a Port. "
+                "Pass a Schedule class itself."
+            )
+        self.is_schedule = any(port.is_schedule for port in self._ports)
+        self.fit = Fit.of(standard.profile, (lack for port in self._ports for lack in port.lacks))
+        if self.is_schedule:  # it is given all its settings
+            self.fit = replace(self.fit, has_defaults=True)
+        self.offers = self._offers()
+        if not standard.has_torchs_schedule and Feature.SCALER not in self.offers:
+            raise CouldNotRun(f"{self.oracle_title} is a rule for scalers, and this port has none.")
         self.left_out = {s: limit.words for limit in self._limits() for s in limit.situations}
 
     @property
@@ -53,18 +70,42 @@ class Scope:
         parts = {Feature.SCALER, Feature.AUTOCAST} & self.offers
         return self._is_torch and all(parts <= set(port.borrowed) for port in self._ports)
 
+    def fitted(self, case: Case) -> Case:
+        """A user's own case is never changed."""
+        if not case.about:
+            return case
+        program = self.fit(case.program)
+        teaches = self.standard.has_torchs_schedule or case.area == "profile"
+        holds = teaches or not case.expectations
+        return case if holds and self.fit.keeps(case.program) else case.with_program(program)
+
+    def can_run(self, program: ops.Program) -> bool:
+        return ops.needs_of(program) <= self.offers and self.fit.keeps(program)
+
     def why_left_out(self, item: Case | Part) -> str | None:
         if lacking := item.needs - self.offers:
             return f"not offered: {', '.join(sorted(lacking))}"
-        if isinstance(item, Case) and item.device not in (None, self._device):
+        if not isinstance(item, Case):
+            return None
+        if item.device not in (None, self._device):
             return f"only for {item.device}"
-        about = item.about if isinstance(item, Case) else ()
-        return next((self.left_out[s] for s in about if s in self.left_out), None)
+        if not item.about and not self.fit.keeps(item.program):
+            return f"outside this check: {'; '.join(self.fit.limits()) or 'no default settings'}"
+        is_more = Feature.AUTOCAST in item.needs or not OF_THE_SCHEDULE.issuperset(item.about)
+        if self.is_schedule and Feature.SCALER in item.needs and is_more:
+            return "more than a schedule"
+        return next((self.left_out[s] for s in item.about if s in self.left_out), None)
 
     def setting(self, seed: int, examples: int, keyword: str, cases: Sequence[Case]) -> Setting:
         has_ours = any(case.about for case in cases)
         # A user's own case runs whole.
         limits = [limit.words for limit in self._limits() if examples or has_ours]
+        limits += self.fit.limits()
+        if self.is_schedule:
+            limits.insert(0, "only its schedule, and not how it unscales or skips")
+        elif otherwise := self.standard.profile.otherwise:
+            name = name_of(self.standard.profile)
+            limits.append(f"as torch beyond the schedule, though {name} itself {otherwise}")
         if keyword:
             limits.append(f"only -k {shorten(keyword, 200)}")
         elif len(cases) < len(cases_for(self._device)) or not has_ours:
@@ -86,7 +127,24 @@ class Scope:
             seed,
         )
 
+    def _offers(self) -> set[Feature]:
+        offers = self._oracle.features.intersection(*(port.features for port in self._ports))
+        if self.is_schedule:  # the oracle does the rest of each iteration for it
+            kept = WITH_AUTOCAST | {Feature.SCALERS, Feature.SURROUNDINGS}
+            offers = offers & kept | {Feature.SCALER}
+        if not isinstance(self.standard.profile, Torch):  # each package has its own
+            offers -= {Feature.STATE, Feature.SETTERS, Feature.MANUAL_UPDATE, Feature.DEFAULTS}
+        if self.fit.step_updates:
+            offers -= {Feature.MANUAL_UPDATE}
+        if self.fit.factors == "2 and 0.5":
+            offers -= {Feature.SETTERS}
+        if self._device != "cpu":  # what operators do in a region is written down for the CPU only
+            offers -= {Feature.PROBES, Feature.MODEL, Feature.WRAPPED_CALLS}
+        return offers
+
     def _limits(self) -> Iterator[Limit]:
+        if self.fit.step_updates:  # if that step throws, only the oracle goes on to its update
+            yield Limit({Situation.UPDATE_WITHOUT_STEP}, "no update before every step is made")
         if self._level == "core":
             yield Limit(MISUSE, "core rules only")
         if _differ(self._oracle.torch_version, "2.10"):

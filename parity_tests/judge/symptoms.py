@@ -16,7 +16,7 @@ from parity_tests.judge.lockstep import Trial
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.world import World
-from python_ref.state.scaler import float32
+from python_ref.state.floats import float32
 
 # Where the first differs, it says nothing new if one of the others differs too.
 SAID_BY = {

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from parity_tests.protocol.features import SCHEDULE, Feature
 from parity_tests.protocol.ops import Dtype
 
 
@@ -14,6 +15,15 @@ class Greeting(msgspec.Struct, frozen=True, omit_defaults=True):
     versions: dict[str, str] = {}
     borrowed: list[str] = []  # those of `scaler` and `autocast` that are torch's own class
     unseen: list[str] = []  # what the port has, and its answers cannot show
+    lacks: list[str] = []  # `update`, `factors`, or features that it does not have after all
+
+    @property
+    def is_schedule(self) -> bool:
+        return SCHEDULE in self.offers and Feature.SCALER not in self.offers
+
+    @property
+    def features(self) -> set[Feature]:
+        return {feature for feature in Feature if feature in {*self.offers} - {*self.lacks}}
 
     @property
     def torch_version(self) -> str:

@@ -39,6 +39,17 @@ class Feature(StrEnum):
     WRAPPED_CALLS = "wrapped-calls"
 
 
+# In the place of a scaler, a port may offer only the rule that moves the scale.
+SCHEDULE = "schedule"
+
+
+class Lack(StrEnum):
+    """What a scaler may lack, beside any feature."""
+
+    UPDATE = "update"  # as a call of its own: its step does that too
+    FACTORS = "factors"  # other than 2 and 0.5
+
+
 # An adapter that owns the tensors offers these for any port that has the part.
 WITH_A_SCALER = frozenset({
     Feature.SCALER, Feature.SCALE_OUTPUT, Feature.PARAMETERS, Feature.OPTIMIZERS,

@@ -9,7 +9,7 @@ from msgspec.structs import asdict, fields
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.operands import Operand
-from python_ref.state.scaler import FLOAT32_MAX
+from python_ref.state.floats import FLOAT32_MAX
 
 _LONGEST_LIST = 8
 ABSENT = "absent"

@@ -42,6 +42,12 @@ class Reset(Call, frozen=True):
     """Forgets everything. Sent before each program."""
 
 
+class Advance(Call, frozen=True):
+    """A whole iteration, for a port that is only a schedule."""
+
+    found_inf: bool
+
+
 # The scaler
 
 
@@ -321,7 +327,7 @@ Op = (
     NewScaler | ScalerOp | WatchOp | TensorOp | RegionOp | Probe | RunOperator | Forward
     | CallInRegion | SwitchThread | CollectGarbage | Repeat | LookAround | CountMemory
 )  # fmt: skip
-Request = Hello | Reset | Op
+Request = Hello | Reset | Advance | Op
 Program = list[Op]
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from parity_tests.protocol import ops
 from parity_tests.protocol.operands import in_dtypes, operands_in
 from parity_tests.protocol.operator_samples import NEVER_RUN, SAMPLES
-from python_ref.state.scaler import FLOAT32_MAX
+from python_ref.state.floats import FLOAT32_MAX
 
 LARGEST_COUNT = 2**31 - 1
 LARGEST_TRACKER = 2**30  # far from where an int32 would wrap

@@ -46,6 +46,7 @@ class Report:
         self.setting, self.pinned, self.is_torch_itself = setting, pinned, is_torch_itself
         self.outcomes = sorted(outcomes, key=lambda o: (o.area == "search", o.area, o.name))
         self.faults = faults_in(self.outcomes)
+        self.advice = ""
         self.compared = sum(outcome.compared for outcome in outcomes)
         self._counts = Counter(outcome.status for outcome in outcomes)
 
@@ -121,6 +122,7 @@ class Report:
             "exit_status": self.exit_status,
             "compared": self.compared,
             **msgspec.to_builtins(self.setting),
+            "advice": self.advice,
             "faults": faults,
             "cases": cases,
         }
@@ -141,7 +143,7 @@ class Report:
     def remarks(self) -> list[str]:
         """What there is to say beside the faults, each thing once."""
         said = (o for o in self.outcomes if o.status in ("failed", "could not run", "passed"))
-        return list(dict.fromkeys(outcome.reason for outcome in said if outcome.reason))
+        return list(filter(None, dict.fromkeys([*(o.reason for o in said), self.advice])))
 
     def area_rows(self) -> list[list[str]]:
         areas: dict[str, Counter[Status]] = {}

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from hypothesis import strategies as st
 
 from parity_tests.protocol import ops
-from python_ref.state.scaler import FLOAT32_MAX
+from python_ref.state.floats import FLOAT32_MAX
 
 INF, NAN = math.inf, math.nan
 

@@ -1,5 +1,6 @@
 """How each kind of subject is started."""
 
+import math
 import os
 import shlex
 import subprocess
@@ -8,10 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import cloudpickle
+
 from parity_tests.errors import CouldNotRun
+from parity_tests.protocol.profiles import options_of, text_of_profile
 from parity_tests.subjects import java_build
 from parity_tests.subjects.cache import cache_folder
 from parity_tests.subjects.subject import Launch
+from python_ref.state.schedules import Profile, Torch
 
 
 def module(name: str) -> tuple[str, ...]:
@@ -91,17 +96,30 @@ def oracle() -> Launch:
     return Launch(adapter("python", "torch.amp"), "torch", is_ours=True)
 
 
-def reference() -> Launch:
-    return Launch(adapter("python", "python_ref"), "reference", is_ours=True)
+def profiled(profile: Profile) -> Launch:
+    text = text_of_profile(profile)
+    command = adapter("python.profiled", "torch.amp", text)
+    return Launch(command, "profile", ("--profile", text), is_ours=True)
 
 
-def bundled_java(device: str = "cpu") -> Launch:
-    return replace(
-        java_port("ampparity.bridge.BundledPort", device=device),
-        name="Java",
-        flags=(),
-        is_ours=True,
+def scheduled(schedule: type) -> Launch:
+    pickled = cloudpickle.dumps(schedule).hex()
+    return Launch(adapter("python.scheduled", pickled, *sys.path), schedule.__name__)
+
+
+def reference(guards: Torch) -> Launch:
+    command = adapter("python.profiled", "python_ref", text_of_profile(guards))
+    return Launch(command, "reference", is_ours=True)
+
+
+def bundled_java(guards: Torch, device: str) -> Launch:
+    port = java_port("ampparity.bridge.BundledPort", device=device)
+    properties = (
+        f"-Dampparity.{key}={value}"
+        for key, value in options_of(guards).items()
+        if math.isfinite(value)
     )
+    return replace(port, command=(*port.command, *properties), name="Java", flags=(), is_ours=True)
 
 
 def _expanded(entry: str) -> list[str]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from typing import Self
 
 from parity_tests.subjects import launches
 from parity_tests.subjects.cache import Cache
 from parity_tests.subjects.subject import Launch, Subject
+from python_ref.state.schedules import Torch
 
 
 class Port:
@@ -54,8 +55,8 @@ def torch_itself() -> Port:
     return Port(lambda device: launches.oracle())
 
 
-def bundled() -> Port:
-    return Port(lambda device: launches.reference(), launches.bundled_java)
+def bundled(guards: Torch) -> Port:
+    return Port(lambda device: launches.reference(guards), partial(launches.bundled_java, guards))
 
 
 class Children:

@@ -8,7 +8,7 @@ import msgspec
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import DEVICE_VARIABLE, VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation
-from parity_tests.protocol.features import Feature
+from parity_tests.protocol.features import SCHEDULE, Feature, Lack
 from parity_tests.subjects.child import Child, Trouble, describe_tail
 
 HELLO_SECONDS = 60.0
@@ -39,6 +39,7 @@ class Run:
     trouble: str | None = None
     tail: str = ""
     was_asked: bool = True
+    not_sent: int = 0  # of those calls, since the port is only a schedule
 
 
 class Subject:
@@ -78,7 +79,7 @@ class Subject:
             self._greeting = self._accepted(msgspec.structs.replace(said, name=name))
         return self._greeting
 
-    def run(self, programs: Sequence[ops.Program]) -> list[Run]:
+    def run(self, programs: Sequence[Sequence[ops.Request]]) -> list[Run]:
         """Runs them in one batch, up to and including the first that meets trouble."""
         if self._restarts_left < 0:
             given_up = "broke down too often, and was given up on"
@@ -131,18 +132,24 @@ class Subject:
                 f"{said.name} does not say that its tensors are on {self.launch.device}. "
                 f"It must read {DEVICE_VARIABLE}, and name the device among its versions."
             )
-        if unknown := set(said.offers) - set(Feature):
+        if unknown := set(said.offers) - {*Feature, SCHEDULE}:
             raise CouldNotRun(
                 f"{said.name} offers the unknown {', '.join(sorted(unknown))[:200]}. "
                 f"The features are: {', '.join(Feature)}."
+            )
+        if unknown := set(said.lacks) - {*Feature, *Lack}:
+            raise CouldNotRun(
+                f"{said.name} says that it lacks the unknown {', '.join(sorted(unknown))[:200]}. "
+                f"A port can lack: {', '.join([*Lack, *Feature])}."
             )
         if self.launch.is_ours and (lacking := set(Feature) - set(said.offers)):
             raise CouldNotRun(
                 f"{said.name} must offer all, but lacks {', '.join(sorted(lacking))}."
             )
-        if {Feature.SCALER, Feature.AUTOCAST}.isdisjoint(said.offers):
+        if {Feature.SCALER, Feature.AUTOCAST}.isdisjoint(said.features) and not said.is_schedule:
             raise CouldNotRun(
-                f"{said.name} has neither a GradScaler nor autocast: nothing can be compared."
+                f"{said.name} has neither a GradScaler nor autocast, nor a Schedule: "
+                "nothing can be compared."
             )
         return said
 

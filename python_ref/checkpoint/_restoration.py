@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from python_ref.checkpoint import _layout
 from python_ref.checkpoint._file import CheckpointError
-from python_ref.state.scaler import FLOAT32_MAX
+from python_ref.state.floats import FLOAT32_MAX
 
 _MOST_NAMED = 12
 _Keys = dict[str, str]  # from the name under a prefix to the name in the file

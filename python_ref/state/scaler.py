@@ -4,19 +4,14 @@ Every method returns a new state. One that raises has changed nothing, and raise
 torch raises.
 """
 
-import ctypes
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, Self
 
-FLOAT32_MAX = (2 - 2**-23) * 2**127
-
-
-def float32(value: float) -> float:
-    """The nearest float32, held in a double."""
-    return ctypes.c_float(value).value
+from python_ref.state.floats import FLOAT32_MAX, float32
+from python_ref.state.schedules import Position, Profile, Torch
 
 
 class Stage(Enum):
@@ -41,25 +36,6 @@ class Progress:
     found: Found = Found.NOTHING
 
 
-@dataclass(frozen=True)
-class Guards:
-    """What torch does not have. At these values they change nothing."""
-
-    min_scale: float = -math.inf
-    max_scale: float = math.inf
-    hysteresis: int = 1  # back off only from this many overflows in a row on
-    max_consecutive_skips: float = math.inf
-
-    def bounded(self, scale: float, moved: float) -> float:
-        """A bound stops a move. It never starts one, on a scale that was put beyond it by hand."""
-        lowest, highest = float32(self.min_scale), float32(self.max_scale)
-        if moved < lowest and moved < scale:
-            return min(scale, lowest)
-        if moved > highest and moved > scale:
-            return max(scale, highest)
-        return moved
-
-
 class Skips(NamedTuple):
     """How many iterations had an overflow, in any optimizer."""
 
@@ -77,7 +53,9 @@ class Scaler:
     tracker: int = 0  # clean updates since the last overflow or growth
     started: bool = False
     optimizers: Mapping[Hashable, Progress] = field(default_factory=dict)
-    guards: Guards = Guards()
+    profile: Profile = field(default_factory=Torch)
+    spent: int = 0  # of the profile's budget of overflows
+    has_given_up: bool = False  # at the last update
     skips: Skips = field(default_factory=Skips)
 
     def validated(self) -> Self:
@@ -88,16 +66,16 @@ class Scaler:
             raise AssertionError(f"growth_factor must be above 1, not {self.growth_factor}.")
         if not self.backoff_factor < 1:
             raise AssertionError(f"backoff_factor must be below 1, not {self.backoff_factor}.")
-        lowest, highest = float32(self.guards.min_scale), float32(self.guards.max_scale)
+        lowest, highest = float32(self.profile.min_scale), float32(self.profile.max_scale)
         if not lowest <= highest or float32(self.scale) < lowest or float32(self.scale) > highest:
             raise ValueError("init_scale must lie between min_scale and max_scale.")
-        if not (self.guards.hysteresis >= 1 and self.guards.max_consecutive_skips >= 1):
-            raise ValueError("hysteresis and max_consecutive_skips must be at least 1.")
         return self._with_scale(self.scale)
 
     def start(self) -> Self:
         """The first scaled loss starts the scaler, once and for all."""
-        return self if self.started else replace(self, started=True, scale=float32(self.scale))
+        if self.started:
+            return self
+        return replace(self, started=True, scale=self.profile.held(self.scale, is_started=True))
 
     def progress(self, optimizer: Hashable) -> Progress:
         return self.optimizers.get(optimizer, Progress())
@@ -144,8 +122,15 @@ class Scaler:
         found = self.worst_found
         if found is Found.NOTHING:
             raise AssertionError("No gradients were checked. Call step() before update().")
-        ended = self._ended()
-        return ended._backed_off() if found is Found.OVERFLOW else ended._counted_clean()
+        at, profile = (ended := self._ended()).position, self.profile
+        is_overflow = found is Found.OVERFLOW
+        move = profile.after_overflow(at) if is_overflow else profile.after_clean(at)
+        return replace(ended, **move._asdict(), has_given_up=is_overflow and profile.gives_up(at))
+
+    def after(self, is_overflow: bool) -> Self:
+        """A whole iteration."""
+        found = Found.OVERFLOW if is_overflow else Found.FINITE
+        return self.start().checked(None, found).update()
 
     def update_to(self, scale: float) -> Self:
         """A pending overflow brings no backoff, and the tracker stays."""
@@ -173,17 +158,13 @@ class Scaler:
             raise AssertionError(f"{call}() came before any scaled loss. Call scale(loss) first.")
 
     @property
-    def has_collapsed(self) -> bool:
-        return self.skips.consecutive >= self.guards.max_consecutive_skips
-
-    @property
     def worst_found(self) -> Found:
         return max((progress.found for progress in self.optimizers.values()), default=Found.NOTHING)
 
     @property
-    def is_due_to_grow(self) -> bool:
-        """Equality: a tracker that is past the interval never brings growth."""
-        return self.tracker + 1 == self.growth_interval
+    def position(self) -> Position:
+        settings = self.growth_factor, self.backoff_factor, self.growth_interval
+        return Position(self.scale, *settings, self.tracker, self.skips.consecutive, self.spent)
 
     def _ended(self) -> Self:
         total, consecutive = self.skips
@@ -194,25 +175,10 @@ class Scaler:
         }
         return replace(self, optimizers={}, skips=skips[self.worst_found])
 
-    def _times(self, factor: float) -> float:
-        # The product is a double, rounded once. Without guards there is no floor.
-        return self.guards.bounded(self.scale, float32(self.scale * factor))
-
-    def _backed_off(self) -> Self:
-        is_due = self.skips.consecutive >= self.guards.hysteresis
-        scale = self._times(self.backoff_factor) if is_due else self.scale
-        return replace(self, scale=scale, tracker=0)
-
-    def _counted_clean(self) -> Self:
-        if not self.is_due_to_grow:
-            return replace(self, tracker=self.tracker + 1)
-        grown = self._times(self.growth_factor)
-        return replace(self, scale=grown if math.isfinite(grown) else self.scale, tracker=0)
-
     def _with_scale(self, scale: float) -> Self:
         if FLOAT32_MAX < abs(scale) < math.inf:
             raise RuntimeError(f"A scale of {scale} does not fit a float32. Use a smaller one.")
-        return replace(self, scale=float32(scale) if self.started else float(scale))
+        return replace(self, scale=self.profile.held(scale, self.started))
 
     def _with_progress(self, optimizer: Hashable, progress: Progress) -> Self:
         return replace(self, optimizers={**self.optimizers, optimizer: progress})

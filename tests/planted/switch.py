@@ -3,12 +3,12 @@
 import os
 from functools import cache
 
-from tests.planted import faithful, invented, published, ruinous
+from tests.planted import faithful, guarded, invented, published, ruinous
 from tests.planted.regressions import REGRESSIONS
 
 FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS + ruinous.FAULTS}
 _ALL = FAULTS | {change.name: change for _, change in REGRESSIONS}
-_ALL |= {right.name: right for right in [*ruinous.RIGHT, ruinous.DROPS_ARGUMENTS]}
+_ALL |= {right.name: right for right in [*ruinous.RIGHT, ruinous.DROPS_ARGUMENTS, *guarded.DESIGNS]}
 
 
 @cache

@@ -8,10 +8,10 @@ import torch
 
 from parity_tests.adapters.python import memory, operators, surroundings
 from parity_tests.adapters.python.regions import Regions, probe, read_flags
-from parity_tests.adapters.python.scaling import Scaling, summary
+from parity_tests.adapters.python.scaling import Scaling
 from parity_tests.adapters.python.tensors import Tensors
 from parity_tests.adapters.python.traits import Traits
-from parity_tests.adapters.python.values import DEVICE, output_of
+from parity_tests.adapters.python.values import DEVICE, output_of, summary
 from parity_tests.protocol import VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation
 from parity_tests.protocol.features import Feature
@@ -23,9 +23,8 @@ class Driver:
     def __init__(self, port: Any, name: str) -> None:
         torch.set_num_threads(1)
         self._name = name
-        self._scaler_class = getattr(port, "GradScaler", None)
         autocast = getattr(port, "autocast", None)
-        self._traits = Traits(self._scaler_class, autocast)
+        self._traits = Traits(port)
         self._other_thread = ThreadPoolExecutor(1)
         self._regions = [Regions(autocast, self._traits) for _ in range(2)]
         self._thread, self._switched = 0, True
@@ -41,9 +40,11 @@ class Driver:
                 "instructions": torch.backends.cpu.get_cpu_capability(),
                 "device": DEVICE,
             }
-            offers: list[str] = sorted(self._traits.offers)
             traits = self._traits
-            return Greeting(VERSION, self._name, offers, versions, traits.borrowed, traits.unseen)
+            return Greeting(
+                VERSION, self._name, sorted(traits.offers), versions, traits.borrowed,
+                traits.unseen, sorted(traits.lacks),
+            )  # fmt: skip
         if isinstance(request, ops.Reset):
             self._reset()
             return Observation(rejected=False)
@@ -60,11 +61,12 @@ class Driver:
         self._thread = 0
         self._switched = False
         self._tensors = Tensors()
-        has_state = Feature.STATE in self._traits.offers
-        self._scaling = Scaling(self._scaler_class, self._tensors, has_state, self._traits.forwards)
+        traits = self._traits
+        has_state = Feature.STATE in traits.offers - traits.lacks
+        self._scaling = Scaling(traits.new_scaler, self._tensors, has_state, traits.forwards)
         surroundings.reset()
 
-    def _observe(self, op: ops.Op) -> Observation:
+    def _observe(self, op: ops.Op | ops.Advance) -> Observation:
         result: dict[str, Any] = {"rejected": False}
         calls = op.calls * op.times if isinstance(op, ops.Repeat) else (op,)
         for call in calls:
@@ -76,7 +78,7 @@ class Driver:
         seen = self._scaling.read() | self._tensors.read() | result
         return Observation(autocast=read_flags(), **seen)
 
-    def _apply(self, op: ops.Op) -> dict[str, Any] | None:
+    def _apply(self, op: ops.Op | ops.Advance) -> dict[str, Any] | None:
         """Gives the fields of the observation that only this op has."""
         weight = self._tensors.parameters[ops.PARAMETER]
         if isinstance(op, ops.RegionOp):
@@ -85,6 +87,8 @@ class Driver:
             self._tensors.apply(op)
         elif isinstance(op, ops.ScalerOp | ops.WatchOp | ops.NewScaler | ops.Forward):
             return {"output": self._scaling.apply(op)}
+        elif isinstance(op, ops.Advance):
+            self._scaling.advance(op)
         elif isinstance(op, ops.Probe):
             return {"output": output_of(probe(op.operator, weight))}
         elif isinstance(op, ops.RunOperator):

@@ -1,16 +1,13 @@
 """Calls on a port's `GradScaler`."""
 
-import inspect
 import io
-from collections.abc import Callable
-from functools import cache
 from typing import Any, assert_never
 
 import torch
-from msgspec.structs import asdict, astuple
+from msgspec.structs import astuple
 
 from parity_tests.adapters.python.tensors import Tensors
-from parity_tests.adapters.python.values import DEVICE, output_of, tensor_of
+from parity_tests.adapters.python.values import output_of, summary, tensor_of
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Output, SavedState
 
@@ -19,10 +16,8 @@ _NUMBERS, _COUNTS = ("scale", *SETTINGS[:2]), ("growth_interval", "_growth_track
 
 
 class Scaling:
-    def __init__(
-        self, scaler_class: Any, tensors: Tensors, has_state: bool, forwards: bool
-    ) -> None:
-        self._scaler_class = scaler_class
+    def __init__(self, new_scaler: Any, tensors: Tensors, has_state: bool, forwards: bool) -> None:
+        self._new_scaler = new_scaler
         self._tensors = tensors
         self._has_state, self._forwards = has_state, forwards
         self._last_scale: tuple[Any, str] = 0, repr(0.0)
@@ -36,7 +31,7 @@ class Scaling:
         scaler = self._scaler
         match op:
             case ops.NewScaler():
-                self._scaler = construct(self._scaler_class, op)
+                self._scaler = self._new_scaler(op)
             case ops.Backward():
                 self._scaled(self._tensors.loss_with(op.gradients)).backward()
             case ops.BackwardSum():
@@ -88,6 +83,9 @@ class Scaling:
                 assert_never(op)
         return None
 
+    def advance(self, op: ops.Advance) -> None:
+        self._scaler.update(op.found_inf)
+
     def read(self) -> dict[str, Any]:
         """Its fields of an observation."""
         seen: dict[str, Any] = {"loss_changed": self._loss_changed}
@@ -116,35 +114,6 @@ class Scaling:
             return self._scaler.scale(loss)
         finally:
             self._loss_changed |= repr(loss.tolist()) != before
-
-
-def summary(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"[:300]
-
-
-def takes(function: Callable[..., object], name: str) -> bool:
-    try:
-        inspect.signature(function).bind_partial(**{name: None})
-    except TypeError:
-        return False
-    except ValueError:  # a native function, which does not say
-        return True
-    return True
-
-
-_class_takes = cache(takes)
-
-
-def construct(scaler_class: Any, op: ops.NewScaler) -> Any:
-    # By keyword, since ports order the factors differently. torch's defaults try the port's own.
-    arguments = {} if op == ops.NewScaler() else asdict(op)
-    if op.init_scale == 1:
-        arguments["init_scale"] = 1  # an int, as in init_scale=2**16
-    if not _class_takes(scaler_class, "enabled"):
-        arguments.pop("enabled", None)
-    if _class_takes(scaler_class, "device"):
-        arguments["device"] = DEVICE
-    return scaler_class(**arguments)
 
 
 def state_dict(op: ops.Load) -> dict[str, Any]:

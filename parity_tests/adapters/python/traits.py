@@ -2,6 +2,8 @@
 
 import inspect
 import math
+import re
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -10,11 +12,19 @@ import torch
 from torch.amp.grad_scaler import GradScaler
 
 from parity_tests.adapters.python.borrowed import adds_nothing
+from parity_tests.adapters.python.constructor import Constructor, takes
 from parity_tests.adapters.python.optimizer import LostArguments, Sgd
-from parity_tests.adapters.python.scaling import SETTINGS, construct, state_dict, takes
+from parity_tests.adapters.python.scaling import SETTINGS, state_dict
 from parity_tests.adapters.python.values import tensor_of
 from parity_tests.protocol import ops
-from parity_tests.protocol.features import WITH_A_SCALER, WITH_AUTOCAST, WITH_EITHER, Feature
+from parity_tests.protocol.features import (
+    SCHEDULE,
+    WITH_A_SCALER,
+    WITH_AUTOCAST,
+    WITH_EITHER,
+    Feature,
+    Lack,
+)
 
 _METHODS = {
     Feature.UNSCALE: ["unscale_"],
@@ -26,31 +36,49 @@ _METHODS = {
 class Traits:
     """A call that throws here is a fault, which the cases will show."""
 
-    def __init__(self, scaler_class: Any, autocast: Any) -> None:
-        self.offers = set(WITH_EITHER)
+    def __init__(self, port: Any) -> None:
+        self.offers: set[str] = set(WITH_EITHER)
+        # Any collection of words will do, and so will one word.
+        lacks = getattr(port, "LACKS", ())
+        words = lacks if isinstance(lacks, str) else " ".join(map(str, lacks))
+        self.lacks = set(re.findall(r"[^\s,]+", words.lower().replace("_", "-")))
         self.borrowed: list[str] = []
         self.unseen: list[str] = []
         self.reuses_regions = self.is_enabled_by_default = False
         self.forwards = False  # whether step takes more arguments, which are the optimizer's
-        if scaler_class is not None:
-            self._try_scaler(scaler_class)
-        if autocast is not None:
+        self.new_scaler: Constructor | None = None
+        scaler_class = getattr(port, "GradScaler", None)
+        if kind := scaler_class or getattr(port, "Schedule", None):
+            self.new_scaler = Constructor(
+                kind, is_schedule=not scaler_class, takes_factors=Lack.FACTORS not in self.lacks
+            )
+            (self._try_scaler if scaler_class else self._try_schedule)(self.new_scaler)
+        if (autocast := getattr(port, "autocast", None)) is not None:
             self._try_autocast(autocast)
         if scaler_class is not None and autocast is not None:
             self.offers.add(Feature.MODEL)
 
-    def _try_scaler(self, scaler_class: Any) -> None:
+    def _try_schedule(self, new: Constructor) -> None:
+        schedule = new.for_a_trial()
+        if not all(hasattr(schedule, name) for name in ("update", "get_scale")):
+            sys.exit("A Schedule needs the methods update(found_inf) and get_scale().")
+        self.offers |= {SCHEDULE, Feature.SCALERS}
+
+    def _try_scaler(self, new: Constructor) -> None:
         # An instance, since GradScaler may be a factory or a wrapper that forwards attributes.
-        scaler = construct(scaler_class, ops.NewScaler(4.0))
+        scaler = new.for_a_trial()
+        if not hasattr(scaler, "update"):
+            self.lacks.add(Lack.UPDATE)
+        updates = Lack.UPDATE not in self.lacks
         has = {f: all(hasattr(scaler, name) for name in names) for f, names in _METHODS.items()} | {
             Feature.DEFAULTS: True,
-            Feature.MANUAL_UPDATE: takes(scaler.update, "new_scale"),
-            Feature.DISABLED: takes(scaler_class, "enabled"),
-            Feature.FUSED: _trial(scaler_class, fused=True) != _trial(scaler_class, fused=False),
+            Feature.MANUAL_UPDATE: updates and takes(scaler.update, "new_scale"),
+            Feature.DISABLED: new.takes_enabled,
+            Feature.FUSED: _trial(new, updates, fused=True) != _trial(new, updates, fused=False),
         }
         self.offers |= WITH_A_SCALER | {feature for feature in has if has[feature]}
-        self.forwards = _takes_arguments_for_the_optimizer(scaler_class)
-        self._note_order(scaler_class, GradScaler)
+        self.forwards = _takes_arguments_for_the_optimizer(new)
+        self._note_order(new.kind, GradScaler)
         if adds_nothing(scaler, GradScaler):
             self.borrowed.append(Feature.SCALER)
         with suppress(Exception):
@@ -89,13 +117,13 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _takes_arguments_for_the_optimizer(scaler_class: Any) -> bool:
+def _takes_arguments_for_the_optimizer(new: Constructor) -> bool:
     """By trying, since a wrapper may take any arguments for a step that takes none."""
     weight = torch.nn.Parameter(tensor_of([1.0], torch.float32))
     optimizer = Sgd([[weight]], lambda own: None)
     optimizer.due = {"argument": 1}
     try:
-        scaler = construct(scaler_class, ops.NewScaler(4.0))
+        scaler = new.for_a_trial()
         scaler.scale(weight.sum()).backward()
         scaler.step(optimizer, **optimizer.due)
     except Exception as error:
@@ -103,7 +131,7 @@ def _takes_arguments_for_the_optimizer(scaler_class: Any) -> bool:
     return True
 
 
-def _trial(scaler_class: Any, fused: bool) -> list[str]:
+def _trial(new: Constructor, updates: bool, fused: bool) -> list[str]:
     """A port that treats a fused optimizer like any other is right, though not in torch's way."""
     seen: list[str] = []
     for gradient, unscales in ((1.0, False), (math.inf, False), (1.0, True), (math.inf, True)):
@@ -116,12 +144,13 @@ def _trial(scaler_class: Any, fused: bool) -> list[str]:
             fused=fused,
         )
         try:
-            scaler = construct(scaler_class, ops.NewScaler(4.0))
+            scaler = new.for_a_trial()
             scaler.scale((weight * gradient).sum()).backward()
             if unscales and hasattr(scaler, "unscale_"):
                 scaler.unscale_(optimizer)
             scaler.step(optimizer)
-            scaler.update()
+            if updates:
+                scaler.update()
             seen.append(f"{weight.item()} {weight.grad} {scaler.get_scale()}")
         except Exception:
             seen.append("rejected")

@@ -30,3 +30,7 @@ def values_of(tensor: torch.Tensor) -> list[float]:
 
 def output_of(tensor: torch.Tensor) -> Output:
     return Output(name_of(tensor.dtype), values_of(tensor), tensor.requires_grad)
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"[:300]

@@ -8,9 +8,9 @@ from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.world import World
-from python_ref.state.scaler import Found, Scaler, float32
+from python_ref.state.floats import SMALLEST_NORMAL, float32
+from python_ref.state.scaler import Found, Scaler
 
-_SMALLEST_NORMAL = 2.0**-126
 _HUGE = 1e18  # from here on, a float32 sum or norm of finite values can overflow
 _TINY = 1e-18
 _FLOAT16_MAX = 65504
@@ -29,7 +29,7 @@ def of_scale(scale: float) -> Iterator[S]:
         yield S.DEGENERATE_SCALE
     if scale < 1:
         yield S.SMALL_SCALE
-    if 0 < scale < _SMALLEST_NORMAL:
+    if 0 < scale < SMALLEST_NORMAL:
         yield S.SUBNORMAL_SCALE
 
 
@@ -63,7 +63,7 @@ def of_update(scaler: Scaler, scale: float, new_scale: float) -> Iterator[S]:
         yield from of_settings(backoff_factor=scaler.backoff_factor)
         if scaler.tracker:
             yield S.OVERFLOW_AFTER_CLEAN
-    elif scaler.is_due_to_grow:
+    elif scaler.position.is_due or new_scale > scale:  # a profile may count otherwise
         yield S.GROWTH
         yield from of_settings(growth_factor=scaler.growth_factor)
         if not math.isfinite(float32(scale * scaler.growth_factor)):
@@ -74,7 +74,7 @@ def of_update(scaler: Scaler, scale: float, new_scale: float) -> Iterator[S]:
         yield S.CLEAN_UPDATE
         if scaler.tracker >= scaler.growth_interval:
             yield S.TRACKER_PAST_INTERVAL
-    if 0 < scale < _SMALLEST_NORMAL:
+    if 0 < scale < SMALLEST_NORMAL:
         yield S.SUBNORMAL_SCALE
     if new_scale < 1:
         yield S.UPDATE_BELOW_ONE

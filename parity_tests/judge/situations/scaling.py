@@ -55,8 +55,8 @@ class ScalerHistory:
         if any(isinstance(call, ops.Backward) for call in op.calls):
             self._scaler = self._scaler.start()
         if ops.Update() in op.calls and after.state and after.state.scale is not None:
-            saved = asdict(after.state) | {"_growth_tracker": after.state.growth_tracker}
-            self._scaler = replace(self._scaler.load(saved), optimizers={})
+            scale, tracker = after.state.scale, after.state.growth_tracker or 0
+            self._scaler = replace(self._scaler, scale=scale, tracker=tracker, optimizers={})
 
     def _key(self, optimizer: str) -> Hashable:
         return optimizer, self._renewals.get(optimizer)
@@ -103,7 +103,7 @@ class ScalerHistory:
             case ops.Step():
                 yield from self._step(op.optimizer, before, after)
             case ops.Update():
-                yield from self._update()
+                yield from self._update(after)
             case ops.UpdateTo():
                 yield S.MANUAL_UPDATE
                 yield from numbers.of_new_scale(op.scale)
@@ -209,7 +209,7 @@ class ScalerHistory:
             if self._scaler.skips.consecutive:
                 yield S.CLEAN_AFTER_OVERFLOW
 
-    def _update(self) -> Iterator[S]:
+    def _update(self, after: Observation) -> Iterator[S]:
         scaler = self._scaler
         if scaler.worst_found is Found.NOTHING:
             yield S.UPDATE_WITHOUT_CHECK
@@ -221,6 +221,8 @@ class ScalerHistory:
             is_overflow = scaler.worst_found is Found.OVERFLOW
             yield S.REPEATED_OVERFLOW if is_overflow else S.CLEAN_AFTER_OVERFLOW
         self._scaler, self._scaled_lately = scaler.update(), False
+        if after.scale is not None:  # the oracle may follow another schedule than torch's
+            self._scaler = replace(self._scaler, scale=after.scale)
         yield from numbers.of_update(scaler, scaler.scale, self._scaler.scale)
 
 

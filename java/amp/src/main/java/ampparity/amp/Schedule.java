@@ -1,6 +1,6 @@
 package ampparity.amp;
 
-/** How the scale moves: plain numbers, as in python_ref/state/scaler.py. */
+/** How the scale moves: plain numbers, as in python_ref/state/schedules.py. */
 final class Schedule {
   /** What torch does not have. At these values they change nothing. */
   record Guards(float minScale, float maxScale, int hysteresis, long maxConsecutiveSkips) {}

@@ -2,6 +2,7 @@ package ampparity.bridge;
 
 import ampparity.amp.GradScaler;
 import ampparity.amp.JavaOptimizer;
+import java.util.Set;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.DeviceType;
@@ -30,6 +31,29 @@ public interface AmpPort {
   /** A new scaler with the port's own defaults, or null if those are not to be checked. */
   default Scaler newScaler() {
     return null;
+  }
+
+  /** For a port with no scaler: only the rule that moves the scale, or null if it has none. */
+  default ScaleSchedule newSchedule(Settings settings) {
+    return null;
+  }
+
+  /**
+   * What the port does not have: features of the protocol such as {@code sparse} or {@code
+   * bfloat16}, {@code factors} if those are fixed at 2 and 0.5, and {@code update} if its step does
+   * that too.
+   */
+  default Set<String> lacks() {
+    return Set.of();
+  }
+
+  /** The rule that moves a scale. */
+  interface ScaleSchedule {
+    /** Ends an iteration, in which a gradient overflowed or none did. */
+    void update(boolean foundInf);
+
+    /** The current scale. */
+    double getScale();
   }
 
   /**

@@ -3,6 +3,7 @@ package ampparity.bridge;
 import ampparity.amp.Autocast;
 import ampparity.amp.GradScaler;
 import ampparity.amp.JavaOptimizer;
+import java.util.Optional;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
@@ -21,7 +22,7 @@ public final class BundledPort implements AmpPort {
   @Override
   public Scaler newScaler(Settings settings) {
     return new Forwarding(
-        GradScaler.builder()
+        guarded()
             .initScale(settings.initScale())
             .growthFactor(settings.growthFactor())
             .backoffFactor(settings.backoffFactor())
@@ -32,7 +33,21 @@ public final class BundledPort implements AmpPort {
 
   @Override
   public Scaler newScaler() {
-    return new Forwarding(GradScaler.builder().build());
+    return new Forwarding(guarded().build());
+  }
+
+  /** {@code amp-parity check --profile torch,...} hands its options over as properties. */
+  private static GradScaler.Builder guarded() {
+    GradScaler.Builder builder = GradScaler.builder();
+    option("min_scale").map(Double::valueOf).ifPresent(builder::minScale);
+    option("max_scale").map(Double::valueOf).ifPresent(builder::maxScale);
+    option("hysteresis").map(Integer::valueOf).ifPresent(builder::hysteresis);
+    option("max_consecutive_skips").map(Long::valueOf).ifPresent(builder::maxConsecutiveSkips);
+    return builder;
+  }
+
+  private static Optional<String> option(String name) {
+    return Optional.ofNullable(System.getProperty("ampparity." + name));
   }
 
   private record Forwarding(GradScaler scaler) implements Scaler {

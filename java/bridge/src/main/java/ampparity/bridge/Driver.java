@@ -22,7 +22,12 @@ public final class Driver {
   private final ExecutorService otherThread = Executors.newSingleThreadExecutor(Driver::daemon);
   private World world;
 
-  record Greeting(int protocol, String name, List<String> offers, Map<String, String> versions) {}
+  record Greeting(
+      int protocol,
+      String name,
+      List<String> offers,
+      Map<String, String> versions,
+      List<String> lacks) {}
 
   /** Loads the port by the name of its class. */
   public Driver(String portClass) throws Exception {
@@ -39,7 +44,7 @@ public final class Driver {
     }
     this.port = port;
     offers = Offers.of(port);
-    world = new World(port, offers.contains("state"));
+    world = new World(port, offers);
     reset();
   }
 
@@ -86,7 +91,12 @@ public final class Driver {
             "libtorch", libtorchVersion(),
             "JDK", System.getProperty("java.version"),
             "device", Tensors.DEVICE);
-    return new Greeting(PROTOCOL, port.getClass().getSimpleName(), offers, new TreeMap<>(versions));
+    return new Greeting(
+        PROTOCOL,
+        port.getClass().getSimpleName(),
+        offers,
+        new TreeMap<>(versions),
+        Offers.lackedBy(port));
   }
 
   /** Asked of the library that is loaded, and not of the jar. */
@@ -102,7 +112,7 @@ public final class Driver {
     world.thread = 0;
     world.resetAutocast();
     world.close();
-    world = new World(port, offers.contains("state"));
+    world = new World(port, offers);
     return new Observation();
   }
 

@@ -3,7 +3,9 @@ package ampparity.bridge;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
+import java.util.Locale;
 import java.util.concurrent.Callable;
+import java.util.function.Function;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
@@ -33,7 +35,7 @@ final class Offers {
 
   static List<String> of(AmpPort port) {
     List<String> offers = new ArrayList<>(List.of("repeat", "surroundings", "memory"));
-    AmpPort.Scaler scaler = port.newScaler(new AmpPort.Settings(4, 2, 0.5, 2000, true));
+    AmpPort.Scaler scaler = forATrial(port::newScaler);
     if (scaler != null) {
       offers.addAll(WITH_A_SCALER);
       addIfWritten(offers, "unscale", scaler, "unscale");
@@ -47,6 +49,8 @@ final class Offers {
       if (isOffered(port::newScaler)) {
         offers.add("defaults");
       }
+    } else if (forATrial(port::newSchedule) != null) {
+      offers.addAll(List.of("schedule", "scalers"));
     }
     if (hasRegions(port, DeviceType.CPU)) {
       offers.addAll(List.of("autocast", "probes", "threads", "operators", "wrapped-calls"));
@@ -57,7 +61,25 @@ final class Offers {
         offers.add("model");
       }
     }
+    offers.removeAll(lackedBy(port));
     return offers;
+  }
+
+  static List<String> lackedBy(AmpPort port) {
+    return port.lacks().stream().map(word -> word.toLowerCase(Locale.ROOT)).sorted().toList();
+  }
+
+  /** At several scales, since a floor or a ceiling may refuse some. */
+  private static <T> T forATrial(Function<AmpPort.Settings, T> constructor) {
+    List<RuntimeException> refusals = new ArrayList<>();
+    for (double scale : new double[] {4, 1024, 1 << 17, 1 << 24, 1}) {
+      try {
+        return constructor.apply(new AmpPort.Settings(scale, 2, 0.5, 2000, true));
+      } catch (RuntimeException refusal) {
+        refusals.add(refusal);
+      }
+    }
+    throw refusals.get(0);
   }
 
   private static void addIfWritten(

@@ -21,9 +21,13 @@ sealed interface ScalerOp extends Op {
     @Override
     public void apply(World world) {
       boolean isDefault = equals(new NewScaler(65536, 2, 0.5, 2000, true));
-      AmpPort.Scaler own = isDefault ? world.port.newScaler() : null;
       AmpPort.Settings settings =
           new AmpPort.Settings(initScale, growthFactor, backoffFactor, growthInterval, enabled);
+      if (world.offers.contains("schedule")) {
+        world.schedules[world.slot] = world.port.newSchedule(settings);
+        return;
+      }
+      AmpPort.Scaler own = isDefault ? world.port.newScaler() : null;
       world.live[world.slot] =
           new World.Live(own != null ? own : world.port.newScaler(settings), enabled);
     }
@@ -31,6 +35,13 @@ sealed interface ScalerOp extends Op {
     @Override
     public boolean hasScope() {
       return false;
+    }
+  }
+
+  record Advance(boolean foundInf) implements ScalerOp {
+    @Override
+    public void apply(World world) {
+      world.schedules[world.slot].update(foundInf);
     }
   }
 

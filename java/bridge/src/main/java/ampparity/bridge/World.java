@@ -19,10 +19,11 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 final class World implements AutoCloseable {
   final AmpPort port;
   final Tensors tensors;
-  private final boolean hasState;
+  final List<String> offers;
   private final List<Deque<AutoCloseable>> regions =
       List.of(new ArrayDeque<>(), new ArrayDeque<>());
   final Live[] live = new Live[2];
+  final AmpPort.ScaleSchedule[] schedules = new AmpPort.ScaleSchedule[2];
   int thread;
   int slot;
   boolean isRead = true;
@@ -33,9 +34,9 @@ final class World implements AutoCloseable {
 
   record Live(AmpPort.Scaler scaler, boolean isEnabled) {}
 
-  World(AmpPort port, boolean hasState) {
+  World(AmpPort port, List<String> offers) {
     this.port = port;
-    this.hasState = hasState;
+    this.offers = offers;
     try (PointerScope scope = new PointerScope()) {
       tensors = new Tensors();
     }
@@ -118,11 +119,14 @@ final class World implements AutoCloseable {
   }
 
   void readScaler(Observation into) {
+    if (schedules[slot] != null) {
+      read("scale", into, () -> into.scale = schedules[slot].getScale());
+    }
     if (live[slot] != null) {
       read("scale", into, () -> into.scale = scaler().getScale());
     }
     // A State cannot be empty, as what a disabled scaler saves in torch is.
-    if (live[slot] != null && hasState && live[slot].isEnabled()) {
+    if (live[slot] != null && offers.contains("state") && live[slot].isEnabled()) {
       read("state", into, () -> into.state = scaler().state());
     }
   }

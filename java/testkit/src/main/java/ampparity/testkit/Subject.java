@@ -27,6 +27,13 @@ final class Subject {
     libtorch = greeting.getAsJsonObject("versions").get("libtorch").getAsString();
     offers =
         greeting.getAsJsonArray("offers").asList().stream().map(JsonElement::getAsString).toList();
+    String lacks = greeting.get("lacks").toString();
+    if (offers.contains("schedule") || lacks.matches(".*\"(update|factors)\".*")) {
+      throw new IllegalArgumentException(
+          name
+              + " is only a schedule, or lacks update or factors, so the recorded calls do not"
+              + " fit it. Run amp-parity check --java on it.");
+    }
     if (!offers.contains("scaler") && !offers.contains("autocast")) {
       throw new IllegalArgumentException(
           name + " has neither a scaler nor autocast: nothing can be compared.");
