@@ -12,10 +12,12 @@ if TYPE_CHECKING:
     from parity_tests.protocol import ops
     from parity_tests.reports.known import KnownFailures
     from parity_tests.reports.report import Report
+    from parity_tests.runs.loop.core import check_loop
     from parity_tests.subjects.port import Port
 
 __all__ = [
-    "Case", "CouldNotRun", "Expect", "KnownFailures", "Port", "Report", "check", "iteration", "ops",
+    "Case", "CouldNotRun", "Expect", "KnownFailures", "Port", "Report", "check", "check_loop",
+    "iteration", "ops",
 ]  # fmt: skip
 
 _HOMES = {
@@ -26,6 +28,7 @@ _HOMES = {
     "Port": "subjects.port",
     "Report": "reports.report",
     "check": "judge.core",
+    "check_loop": "runs.loop.core",
     "iteration": "cases.case",
     "ops": "protocol",
 }

@@ -1,4 +1,4 @@
-"""A whole `amp-parity check`, against the time that Python takes to import torch."""
+"""A whole `amp-parity check` or `loop`, against the time that Python takes to import torch."""
 
 import os
 import shutil
@@ -31,6 +31,24 @@ def measure(device: str) -> Iterator[Ratio]:
                     samples.values.append(_seconds(command, cache))
             yield Ratio(f"a first check of {name}", first, "import torch", imports)
             yield Ratio(f"a second check of {name}", second, "import torch", imports, target)
+        yield from _of_the_example_loop(folder)
+
+
+def _of_the_example_loop(folder: str) -> Iterator[Ratio]:
+    """Only a checkout has it. Its optimizer imports torch._dynamo, so its own time is shown too."""
+    example = java_build.source_root() / "examples" / "training_loop" / "my_loop.py"
+    if not example.is_file():
+        print("The example loop is left out: it needs a checkout.", file=sys.stderr)
+        return
+    shutil.copy(example, folder)
+    check = (*launches.module("cli"), "loop", "my_loop:train")
+    once = (sys.executable, "-c", "import my_loop; my_loop.train()")
+    checks, imports, alone = (Samples([]) for _ in range(3))
+    for _ in range(_TURNS):
+        for samples, command in ((checks, check), (imports, _IMPORT), (alone, once)):
+            samples.values.append(_seconds(command, folder))
+    yield Ratio("a small training loop, run once", alone, "import torch", imports)
+    yield Ratio("a check of that loop", checks, "import torch", imports, 4.0)
 
 
 def _seconds(command: Sequence[str], cache: str) -> float:

@@ -1,0 +1,121 @@
+"""What is done to torch while a user's training loop runs. All of it is undone afterwards."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+import numpy
+import torch
+
+_DEVICES = ("cpu", "cuda")
+_LIBRARIES = {"parity_tests", "python_ref", "torch", *sys.stdlib_module_names}
+
+
+class Patches(ExitStack):
+    """Undone on leaving. A patch that someone has kept a reference to then only calls through."""
+
+    def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        """A call of `owner.name(...)` becomes `around(original, ...)`."""
+        original, own = getattr(owner, name), vars(owner).get(name)
+        is_active = True
+
+        @wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+        @self.callback
+        def undo() -> None:
+            nonlocal is_active
+            is_active = False
+            delattr(owner, name) if own is None else setattr(owner, name, own)
+
+        setattr(owner, name, patched)
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Each run starts from the same state, and the caller gets their own back."""
+    with ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(numpy.random.set_state, numpy.random.get_state())
+        undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(_autocast_restored())
+        undo.enter_context(
+            torch.compiler.set_stance("force_eager")
+        )  # or it would trace our patches
+        random.seed(0)
+        numpy.random.seed(0)
+        torch.manual_seed(0)
+        torch.set_num_threads(1)  # some kernels add in the order in which threads finish
+        yield
+
+
+@contextmanager
+def _autocast_restored() -> Iterator[None]:
+    """A loop that is stopped midway leaves open the regions that it entered by hand."""
+    modes = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES}
+    depth, caches = autocast_depth(), torch.is_autocast_cache_enabled()
+    try:
+        yield
+    finally:
+        for device, (enabled, dtype) in modes.items():
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        for _ in range(autocast_depth() - depth):
+            torch.autocast_decrement_nesting()
+        torch.set_autocast_cache_enabled(caches)
+        torch.clear_autocast_cache()
+
+
+def keep_float32(patches: Patches) -> None:
+    """Takes float16 out of the loop, since what underflows in it does depend on the scale.
+
+    Regions cast to float32 and are not disabled, so that they still accept float16 data.
+    """
+    asked = {device: torch.get_autocast_dtype(device) for device in _DEVICES}
+
+    def set_dtype(original: Callable[..., None], device: str, dtype: torch.dtype) -> None:
+        asked[device] = dtype
+        original(device, torch.float32)
+
+    def get_dtype(original: Callable[..., torch.dtype], device_type: str) -> torch.dtype:
+        return asked.get(device_type) or original(device_type)
+
+    def cast(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = original(tensor, *args, **kwargs)
+        if getattr(result, "dtype", None) != torch.float16 or tensor.dtype == torch.float16:
+            return result
+        return tensor.to(result.device, torch.float32, copy=True)
+
+    patches.wrap(torch, "set_autocast_dtype", set_dtype)
+    patches.wrap(torch, "get_autocast_dtype", get_dtype)
+    for name in ("half", "to", "type", "type_as"):
+        patches.wrap(torch.Tensor, name, cast)
+
+
+def autocast_depth() -> int:
+    torch.autocast_increment_nesting()  # libtorch has no getter for it
+    return torch.autocast_decrement_nesting()
+
+
+def autocast_caches() -> bool:
+    return torch.is_autocast_cache_enabled() and any(map(torch.is_autocast_enabled, _DEVICES))
+
+
+def users_line(outermost: FrameType) -> str | None:
+    """FILE:LINE of the innermost caller that is no library's, among those under `outermost`."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame is not outermost:
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        is_installed = "site-packages" in file or "dist-packages" in file
+        is_library = is_installed or module.partition(".")[0] in _LIBRARIES
+        if not is_library:
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None

@@ -1,0 +1,30 @@
+"""`amp-parity loop`"""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from parity_tests.cli import flags
+from parity_tests.cli.outputs import require_writable
+from parity_tests.runs.loop.child import check_in_a_child
+
+
+def loop(
+    function: Annotated[
+        str,
+        Argument(
+            metavar="MODULE:FUNCTION", help="It trains for some steps, and may return its model."
+        ),
+    ],
+    timeout: Annotated[
+        float, Option(min=0.1, metavar="SECONDS", help="How long one step may take.")
+    ] = 60,
+    json: flags.Json = None,
+) -> int:
+    """Check a training loop: the scale changes nothing, and an overflow leaves no trace."""
+    require_writable(json)
+    report = check_in_a_child(function, timeout)
+    print(report.text())
+    if json:
+        json.write_bytes(report.as_json())
+    return report.exit_status
