@@ -26,12 +26,15 @@ WITHOUT_A_MARK = {
     faulty.decays_weights_on_a_skip_too,
     faulty.counts_a_skip_in_the_optimizer_state,
     faulty.pins_the_scale_in_a_subclass,
+    faulty.takes_away_the_backoff,
     faulty.loads_the_same_state_each_epoch,
 }
 
 
 def each(loops):
-    return pytest.mark.parametrize("loop", loops, ids=lambda loop: loop.__name__)
+    marks = {right.compiled: pytest.mark.long}  # it imports the compiler
+    cases = [pytest.param(loop, id=loop.__name__, marks=marks.get(loop, ())) for loop in loops]
+    return pytest.mark.parametrize("loop", cases)
 
 
 @each(loops_in(recipes) + loops_in(right))
@@ -183,7 +186,8 @@ def times(factor, count):
         (lambda: train(*setup(), times(1e6, 13)), "as written, every step is skipped"),
         (lambda: train(*setup()[:2], python_ref.GradScaler("cpu", hysteresis=7)), "hysteresis"),
         (raises_on_an_overflow, "(in the run with an overflow injected at step 2)"),
-        (stops_at_an_overflow, "none comes after the injected overflow"),
+        (stops_at_an_overflow, "none moves a weight after the injected overflow"),
+        (lambda: train(*setup(kind=torch.optim.SGD, lr=1e30)), "only one moves a weight"),
         (drops_the_scaled_loss, "injected at step 2 reached no optimizer"),
         (keeps_a_layer_in_float16, "gradients pass through float16"),
         (keeps_its_model, "not repeatable"),

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from parity_tests import CouldNotRun
+from parity_tests.runs.loop.child import check_in_a_child
 from tests.support import ROOT, amp_parity, processes_marked, run
 
 EXAMPLE = ROOT / "examples/training_loop"
@@ -38,8 +40,9 @@ def test_the_manual_shows_what_the_example_prints_whatever_the_loop_prints(tmp_p
 @pytest.mark.parametrize(
     ("name", "words"), [("my_loop", "MODULE:FUNCTION"), ("my_loop.py:train", "a module's name")]
 )
-def test_a_malformed_name_is_refused(tmp_path, name, words):
-    assert words in loop(name, cwd=tmp_path, status=2).stderr
+def test_a_malformed_name_is_refused(name, words):
+    with pytest.raises(CouldNotRun, match=words):
+        check_in_a_child(name, timeout=1)
 
 
 @long

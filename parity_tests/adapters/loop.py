@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.jit._fuser import optimized_execution
 
 _DEVICES = ("cpu", "cuda")
 _LIBRARIES = {"parity_tests", "python_ref", "torch", *sys.stdlib_module_names}
@@ -46,9 +47,9 @@ def repeatable() -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.enter_context(torch.enable_grad())
         undo.enter_context(_autocast_restored())
-        undo.enter_context(
-            torch.compiler.set_stance("force_eager")
-        )  # or it would trace our patches
+        # A compiler would trace our patches, or keep one run's dtypes for the next.
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(optimized_execution(False))
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)

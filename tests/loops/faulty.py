@@ -111,6 +111,17 @@ def scales_twice():
         step(optimizer, scaler)
 
 
+@_fails("loss-is-not-scaled-once")
+def unscales_with_another_scaler():
+    (model, optimizer, scaler), other = setup(), GradScaler("cpu", 1024.0)
+    for batch in batches():
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        scaler.scale(loss)
+        other.scale(loss).backward()  # loss-is-not-scaled-once
+        step(optimizer, scaler)
+
+
 @_fails("gradients-are-left-over", "overflow-lingers")
 def never_clears_gradients():
     model, optimizer, scaler = setup()
@@ -189,6 +200,28 @@ def goes_on_without_telling_the_scaler():
             scaler.update()
 
 
+def _hiding(is_hidden, batches_in_a_step):
+    model, optimizer, scaler = setup()
+    for number, batch in enumerate(batches(8), 1):
+        scaler.scale(loss_of(model, batch)).backward()
+        for p in model.parameters() if is_hidden(number) else ():
+            p.grad.nan_to_num_(0, 0, 0)
+        if number % batches_in_a_step == 0:
+            scaler.step(optimizer)  # overflow-is-hidden
+            scaler.update()
+            optimizer.zero_grad()
+
+
+@_fails("overflow-is-hidden")
+def replaces_nan_after_a_warm_up():
+    _hiding(lambda number: number > 4, 1)
+
+
+@_fails("overflow-is-hidden")
+def replaces_nan_between_accumulated_batches():
+    _hiding(lambda number: number % 2, 2)
+
+
 @_fails("skipped-step-changes-weights")
 def decays_weights_on_a_skip_too():
     model, optimizer, scaler = setup()
@@ -223,6 +256,13 @@ def pins_the_scale_in_a_subclass():
             super().update(self.get_scale())
 
     train(*setup()[:2], Static("cpu"), batches(10))
+
+
+@_fails("scale-is-pinned")
+def takes_away_the_backoff():
+    model, optimizer, scaler = setup()
+    scaler.set_backoff_factor(1.0)
+    train(model, optimizer, scaler)
 
 
 @_fails("scale-is-pinned")

@@ -209,6 +209,19 @@ def compiled():
     return train(torch.compile(model), optimizer, scaler)
 
 
+def scripted():
+    model, optimizer, scaler = setup()
+    with warnings.catch_warnings(action="ignore"):
+        return train(torch.jit.script(model), optimizer, scaler)
+
+
+def attack_whose_gradients_are_thrown_away():
+    model, optimizer, scaler = setup()
+    for x, y in batches():
+        backward(model, optimizer, scaler, (x.requires_grad_(), y))
+        train(model, optimizer, scaler, [(x.detach() + 0.1 * (x.grad > 0), y)])
+
+
 def mask_of_minus_infinity():
     model, optimizer, scaler = setup()
     model.register_buffer("mask", torch.full((2, 2), -torch.inf).triu(1))

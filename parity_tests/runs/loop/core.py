@@ -83,7 +83,7 @@ def _faults_as_written(trace: Trace) -> Iterator[Fault]:
 
 
 def _try_the_laws(run: Run, report: LoopReport) -> None:
-    low, high = run(Plan(_MOST_STEPS, _LOW)), run(Plan(_MOST_STEPS, _HIGH))
+    low, high = run(Plan(_MOST_STEPS, _LOW)), run(Plan(_MOST_STEPS, _HIGH, staggered=True))
     _require_steps(low)
     if not any(step.trains for step in low.steps):
         scale_law.require_repeatable(run, low)
@@ -102,13 +102,18 @@ def _try_the_laws(run: Run, report: LoopReport) -> None:
     trials = overflow_law.check(run, low, compare_backoffs=not isinstance(compared, Fault))
     if isinstance(trials, Fault):
         report.faults.append(trials)
-    else:
-        _note_trials(trials, report)
+        return
+    _note_trials(trials, report)
+    if sum(step.trains for step in low.steps) == 1:
+        raise NotShown(
+            "the loop takes too few steps: only one moves a weight, even in float32. Train for "
+            "more steps, or at a lower rate if the others overflow."
+        )
 
 
 def _note_trials(trials: list[Trace], report: LoopReport) -> None:
     steps = [overflow_law.injected(trial)[0] for trial in trials]
-    numbers = " and ".join(str(step.number) for step in steps)
+    numbers = " and ".join(map(str, sorted({step.number for step in steps})))
     stopped = ", then stopped" if trials[0].was_stopped else ""
     report.limits.append(
         f"overflow injected at step {numbers}, watched up to step {len(trials[0].steps)}{stopped}"

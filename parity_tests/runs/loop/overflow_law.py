@@ -1,5 +1,6 @@
 """An overflow leaves no trace: no weight or optimizer state changes, and the scale backs off."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from parity_tests.runs.loop import scale_law
@@ -15,7 +16,8 @@ _SHORT_WATCH = MOST_OVERFLOWS + 4
 def check(run: Run, clean: Trace, *, compare_backoffs: bool) -> Fault | list[Trace]:
     """The fault, or the runs that showed none. `clean` is a run with no overflow."""
     trials: list[Trace] = []
-    for steps in _steps_by_kind(clean):
+    kinds = _steps_by_kind(clean)
+    for steps in kinds:
         trial = run(_plan(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
         if found := _fault_in(trial, clean) or _change_after_update(run, trial, steps[1:]):
             return found
@@ -28,12 +30,27 @@ def check(run: Run, clean: Trace, *, compare_backoffs: bool) -> Fault | list[Tra
             scale_law.require_repeatable(run, twin)
             return scale_law.unequal("scale-is-out-of-date", trial, twin, *difference, None)
         trials.append(trial)
-    if not any(_steps_after(trial) for trial in trials):
+    if not any(step.trains for trial in trials for step in _steps_after(trial)):
         raise NotShown(
-            "the loop takes too few steps: none comes after the injected overflow. Train for more "
-            "steps that move a weight, and go on after one that is skipped."
+            "the loop takes too few steps: none moves a weight after the injected overflow. Train "
+            "for more steps, and go on after one that is skipped."
         )
+    for overflow in _further_overflows(max(kinds, key=len)):
+        trial = run(Plan(overflow.step, _SCALE, overflow=overflow))
+        if found := _first_trace(trial):
+            return found
+        trials += [trial] if injected(trial) else []
     return trials
+
+
+def _further_overflows(steps: list[Step]) -> Iterator[Overflow]:
+    """A loop may hide only those that come after a warm-up, or before a step's last batch."""
+    first, last = steps[0], steps[-1]
+    if last is not first:
+        yield Overflow(last.number, len(last.scalings))
+    is_alike = len(first.inspections) == len({scaling.line for scaling in first.scalings}) == 1
+    if is_alike and first.scalings[1:] and all(s.accumulates for s in first.scalings[1:]):
+        yield Overflow(first.number, losses=1)
 
 
 def injected(trial: Trace) -> list[Step]:
@@ -67,18 +84,23 @@ def _steps_by_kind(clean: Trace) -> list[list[Step]]:
 
 def _fault_in(trial: Trace, clean: Trace) -> Fault | None:
     assert trial.plan.overflow
-    steps = injected(trial)
-    for step in steps:
-        if found := _trace_of(step, trial):
-            return found
-    if trial.error:
-        raise NotShown.of(trial)
-    if not any(step.overflowed for step in steps):
+    if found := _first_trace(trial):
+        return found
+    if not any(step.overflowed for step in injected(trial)):
         raise NotShown(
             f"the overflow injected at step {trial.plan.overflow.step} reached no optimizer. "
             "Call backward() on what scaler.scale() returns, and take the same steps in every run."
         )
     return _no_backoff(trial) or _forgotten_backoff(trial) or _lingering(trial, clean)
+
+
+def _first_trace(trial: Trace) -> Fault | None:
+    for step in injected(trial):
+        if found := _trace_of(step, trial):
+            return found
+    if trial.error:
+        raise NotShown.of(trial)
+    return None
 
 
 def _trace_of(step: Step, trial: Trace) -> Fault | None:

@@ -155,7 +155,8 @@ class _Recorder:
             and not self._trace.touches
         ):
             self._follower.start(self._weights.tensors[follow], scale)
-        step.scalings.append(Scaling(self._line(), number, scale))
+        accumulates = bool(step.scalings) and self._weights.have_gradients(weights)
+        step.scalings.append(Scaling(self._line(), number, scale, accumulates))
         self._scaled |= weights
         self._trace.has_scaled = True
         if self._injection:
@@ -204,6 +205,7 @@ class _Recorder:
         number = self._scalers.number(scaler)
         before, result = scaler.get_scale(), call()
         by_hand = kwargs.get("new_scale", args[0] if args else None) is not None
+        by_hand |= scaler.get_backoff_factor() >= 1
         after = scaler.get_scale()
         self._step.updates.append(Update(self._line(), number, before, after, by_hand))
         self._after_step_or_update()

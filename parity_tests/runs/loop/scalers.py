@@ -43,7 +43,9 @@ class Scalers:
             state = scaler.state_dict()
             self._patches.callback(scaler.load_state_dict, state)  # it may outlive the run
             backoff = self._plan.backoff or state["backoff_factor"]
-            scaler.load_state_dict(state | {"scale": self._plan.scale, "backoff_factor": backoff})
+            is_halved = self._plan.staggered and len(self._started) % 2
+            first = self._plan.scale / 2 if is_halved else self._plan.scale
+            scaler.load_state_dict(state | {"scale": first, "backoff_factor": backoff})
         self._scales.add(scale := call())
         return scale
 

@@ -66,6 +66,10 @@ class Weights:
     def digests(self) -> dict[int, bytes]:
         return dict(enumerate(map(digest, self.tensors)))
 
+    def have_gradients(self, weights: Iterable[int]) -> bool:
+        gradients = (self.tensors[weight].grad for weight in weights)
+        return any(plain(gradient).any() for gradient in gradients if gradient is not None)
+
     def non_finite(self) -> list[int]:
         return [number for number, tensor in enumerate(self.tensors) if not is_finite(tensor)]
 

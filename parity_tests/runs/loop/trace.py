@@ -24,6 +24,7 @@ class Overflow:
 class Plan:
     steps: int
     scale: float | None = None  # None runs the loop as written; a number runs it in float32
+    staggered: bool = False  # every second scaler starts at half of it, to tell them apart
     backoff: float | None = None
     overflow: Overflow | None = None
     follow: int | None = None  # the weight whose gradient is followed through the last step
@@ -39,6 +40,7 @@ class Scaling:
     line: Line
     scaler: int
     scale: float
+    accumulates: bool  # an earlier loss of this step has left gradients
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Update:
     scaler: int
     before: float
     after: float
-    by_hand: bool
+    by_hand: bool  # the loop gave the scale, or took away the backoff
 
 
 @dataclass(frozen=True)
