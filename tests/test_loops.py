@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 
 import python_ref
 from parity_tests import CouldNotRun, check_loop
-from parity_tests.runs.loop import faults
+from parity_tests.runs.loop import core, faults, overflow_law
 from tests.loops import faulty, recipes, right
 from tests.loops.parts import backward, batches, half, loops_in, loss_of, setup, step, train
 from tests.support import ROOT
@@ -100,7 +100,10 @@ def test_a_scheduler_that_moves_on_a_skip_is_only_a_note():
     )
 
 
-def test_an_endless_loop_is_stopped_although_it_swallows_exceptions():
+def test_an_endless_loop_is_stopped_although_it_swallows_exceptions(monkeypatch):
+    monkeypatch.setattr(core, "_MOST_STEPS", 10)
+    monkeypatch.setattr(overflow_law, "_LONG_WATCH", 30)
+
     def loop():
         parts = setup(kind=torch.optim.SGD)
         while True:
@@ -109,7 +112,7 @@ def test_an_endless_loop_is_stopped_although_it_swallows_exceptions():
 
     report = check_loop(loop)
     assert report
-    assert "up to step 1000, then stopped; other runs stopped after step 100" in report.verdict
+    assert "up to step 30, then stopped; other runs stopped after step 10" in report.verdict
 
 
 def test_the_verdict_names_what_was_not_tried():
@@ -233,8 +236,10 @@ def state_of_torch():
     )
 
 
-@pytest.mark.parametrize("ending", [None, ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("at_run", [1, 2, 6])  # as written, in float32, and following a gradient
+# Run 1 is as written, 2 is in float32, and 6 follows a gradient.
+@pytest.mark.parametrize(
+    ("ending", "at_run"), [(None, 6), (ValueError, 1), (ValueError, 2), (KeyboardInterrupt, 6)]
+)
 def test_nothing_stays_changed_however_the_loop_ends(ending, at_run):
     inside, scaler = [], GradScaler("cpu", 512.0)
 

@@ -94,3 +94,10 @@ def test_a_loop_on_a_framework_is_checked_unchanged(tmp_path, frameworks, framew
     result = loop(f"{name}_with_torchs_clipping", cwd=tmp_path, status=1, PYTHONPATH=frameworks)
     assert [f["cause"] for f in report_in(tmp_path)["faults"]] == ["scaled-gradients-are-changed"]
     assert "# clips" in result.stdout
+
+
+@long
+def test_fabrics_default_clipping_raises_at_an_overflow(tmp_path, frameworks):
+    name = "tests.loops.frameworks:fabric_with_its_default_clipping"
+    result = loop(name, cwd=tmp_path, status=2, PYTHONPATH=frameworks)
+    assert "is non-finite" in result.stdout + result.stderr

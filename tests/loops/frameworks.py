@@ -35,7 +35,7 @@ def accelerate_with_torchs_clipping():
     return _on_accelerate(torch.nn.utils.clip_grad_norm_)
 
 
-def _on_fabric(clip):
+def _on_fabric(clip, **options):
     # On a CPU, precision="16-mixed" would turn into bfloat16, which has no scaler.
     fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu"))
     model, optimizer = fabric.setup(*setup()[:2])
@@ -47,12 +47,16 @@ def _on_fabric(clip):
         if clip:
             clip(model.parameters(), 0.1)  # clips
         else:
-            fabric.clip_gradients(model, optimizer, max_norm=0.1, error_if_nonfinite=False)
+            fabric.clip_gradients(model, optimizer, max_norm=0.1, **options)
         optimizer.step()
     return model
 
 
 def fabric():
+    return _on_fabric(None, error_if_nonfinite=False)
+
+
+def fabric_with_its_default_clipping():
     return _on_fabric(None)
 
 

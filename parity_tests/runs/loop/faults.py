@@ -7,7 +7,7 @@ from typing import Self
 from parity_tests.runs.loop.report import Fault
 from parity_tests.runs.loop.trace import Line, Trace
 
-_OURS = str(Path(__file__).parents[2])
+_OURS = f"{Path(__file__).parents[2]}/"
 SCALE = "The scale changes nothing"
 OVERFLOW = "An overflow leaves no trace"
 
@@ -106,14 +106,15 @@ class NotShown(Exception):
 
     @classmethod
     def of(cls, crashed: Trace) -> Self:
+        """One line, then the traceback without our own frames."""
         assert crashed.error
-        return cls(describe_crash(crashed.error, f"in the run {crashed.plan}"))
-
-
-def describe_crash(error: BaseException, when: str) -> str:
-    """One line, then the traceback from the user's function on."""
-    what = traceback.format_exception_only(error)[0].splitlines()[0]
-    frames = error.__traceback__ and error.__traceback__.tb_next
-    whole = traceback.TracebackException(type(error), error, frames)
-    whole.stack[:] = (frame for frame in whole.stack if not frame.filename.startswith(_OURS))
-    return f"the loop raised {what} ({when})\n{''.join(whole.format()).rstrip()}"
+        whole = traceback.TracebackException.from_exception(crashed.error)
+        whole.stack[:] = (frame for frame in whole.stack if not frame.filename.startswith(_OURS))
+        what = next(whole.format_exception_only()).splitlines()[0]
+        lines = [f"the loop raised {what} (in the run {crashed.plan})\n", *whole.format()]
+        if crashed.plan.overflow:
+            lines.append(
+                "Overflows are normal in float16, so a loop must go on after one. If it clips "
+                "gradients, pass error_if_nonfinite=False."
+            )
+        return cls("".join(lines).rstrip())
