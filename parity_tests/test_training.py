@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.own_model import OwnModel, start_source
 from parity_tests.runs.sides import Plan, java_arguments, start_sides
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 
@@ -138,3 +139,38 @@ def test_a_run_resumed_in_the_other_language_is_the_run_that_never_stopped(
     assert {name: java[name].tobytes() for name in java} == {
         name: python[name].tobytes() for name in python
     }
+
+
+@pytest.fixture(scope="module")
+def train_own(sides):
+    with ExitStack() as stack:
+        source = start_source(stack)
+
+        def train_own(settings):
+            own = OwnModel(Plan(settings), source, stack)
+            comparison = Comparison(sides, own.plan, own)
+            comparison.run()
+            return comparison
+
+        yield train_own
+
+
+SAMPLE = Settings("parity_tests.adapters.own.sample:build", steps=12, clip=1.0, init_scale=2.0**17)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_an_exported_model_is_identical(train_own, precision):
+    record = train_own(replace(SAMPLE, precision=precision)).record
+    assert_identical(record)
+    assert len({point.pointers for point in record.sides["java"].history[6:]}) == 1
+    assert (0 < len(record.skipped_steps) < 6) == (precision == "fp16")
+
+
+def test_an_exported_model_resumes_from_javas_checkpoint_in_both_languages(train_own, tmp_path):
+    train_own(SAMPLE).save_weights(tmp_path)
+    whole = (tmp_path / "java.safetensors").read_bytes()
+    train_own(replace(SAMPLE, steps=7)).save_checkpoint(tmp_path / "checkpoint", "java")
+    resumed = train_own(replace(SAMPLE, resume=str(tmp_path / "checkpoint")))
+    assert_identical(resumed.record)
+    resumed.save_weights(tmp_path)
+    assert (tmp_path / "java.safetensors").read_bytes() == whole

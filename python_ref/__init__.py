@@ -1,7 +1,7 @@
 """A reference for torch's automatic mixed precision.
 
-`python_ref.state` is the specification. `GradScaler` and `autocast` apply it to real tensors,
-and are imported on first use so that the specification runs without torch.
+`python_ref.state` is the specification. `GradScaler` and `autocast` apply it to real tensors.
+They and `Recorder` are imported on first use so that the specification runs without torch.
 """
 
 from importlib import import_module
@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from python_ref._autocast import autocast
     from python_ref._grad_scaler import GradScaler, TooManySkipsError
+    from python_ref._recorder import Recorder
 
-__all__ = ["GradScaler", "TooManySkipsError", "autocast"]
+__all__ = ["GradScaler", "Recorder", "TooManySkipsError", "autocast"]
 
 _HOMES = {
     "TooManySkipsError": "python_ref._grad_scaler",
     "GradScaler": "python_ref._grad_scaler",
+    "Recorder": "python_ref._recorder",
     "autocast": "python_ref._autocast",
 }
 

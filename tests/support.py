@@ -71,3 +71,12 @@ def java_command(main="ampparity.workloads.Train"):
     cached = f"-Dorg.bytedeco.javacpp.cachedir={cache_folder() / 'natives'}"
     classpath = os.pathsep.join(java_build.classpath())
     return ["java", "-XX:TieredStopAtLevel=1", cached, "-cp", classpath, main]
+
+
+def installed_apart(requirements, tmp_path_factory):
+    """A folder with those packages, for PYTHONPATH."""
+    folder, uv = tmp_path_factory.mktemp("packages"), Path(sys.executable).with_name("uv")
+    install = [uv, "pip", "install", "--compile-bytecode", "--python", sys.executable]
+    result = run([*install, "--target", folder, "-r", requirements, "-c", "constraints.txt"], ROOT)
+    assert result.returncode == 0, result.stderr
+    return folder

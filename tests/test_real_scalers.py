@@ -4,14 +4,13 @@ import json
 import shutil
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from parity_tests.protocol.profiles import read_profile
 from python_ref.state.scaler import Scaler
 from tests.real_scalers import OPTIONS, moves_of
-from tests.support import ROOT, amp_parity, run
+from tests.support import ROOT, amp_parity, installed_apart, run
 
 EXAMPLE = ROOT / "examples/real_scalers"
 SOURCES = {
@@ -94,11 +93,7 @@ def test_a_profile_replays_what_its_package_did_and_no_other_profile_does(name):
 
 @pytest.fixture(scope="module")
 def packages(tmp_path_factory):
-    folder, uv = tmp_path_factory.mktemp("packages"), Path(sys.executable).with_name("uv")
-    install = [uv, "pip", "install", "--python", sys.executable, "--target", folder]
-    result = run([*install, "-r", "requirements.txt", "-c", ROOT / "constraints.txt"], EXAMPLE)
-    assert result.returncode == 0, result.stderr
-    return folder
+    return installed_apart(EXAMPLE / "requirements.txt", tmp_path_factory)
 
 
 def environment(packages):

@@ -13,8 +13,9 @@ from safetensors.numpy import load_file
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.runs import sides
-from parity_tests.runs.record import Point, Record
-from python_ref.workloads.settings import Settings
+from parity_tests.runs.course import Course
+from parity_tests.runs.divergence import Run
+from parity_tests.runs.trace import Step
 from tests.support import ROOT, amp_parity, java_command, run
 
 
@@ -125,9 +126,10 @@ def test_another_libtorch_is_refused(monkeypatch):
 
 
 def test_the_history_of_a_long_run_stays_short():
-    record = Record(sides.Plan(Settings("mlp", steps=100_001)), "2.10.0", ["loss"], 0, ["torch"])
+    record = Course(["torch"], ["loss"])
     for step in range(1, 100_002):
-        record.note({"torch": Point(step, [0.0], 1.0, None)})
+        record.note([Run("torch", None, Step(step, losses=[0.0], skipped=[step == 7]))])
     history = record.sides["torch"].history
     assert 500 <= len(history) <= 1001
     assert history[-1].step == 100_001
+    assert [point.has_skip for point in history[:2]] == [True, False]

@@ -31,6 +31,9 @@ class Runs:
     def advance(self, steps: int) -> float:
         return float(self._run.advance(steps))
 
+    def record(self, steps: int) -> float:
+        return float(self._run.record(steps))
+
     def observe(self) -> Any:
         return json.loads(self._run.observe())
 

@@ -1,31 +1,43 @@
 """python -m parity_tests.adapters.train_python AMP_MODULE: one Python side of `train`."""
 
-import hashlib
 import importlib
+import io
 import os
 import time
+from collections.abc import Iterator
 from datetime import timedelta
+from itertools import chain, cycle
 from typing import Any
 
 import torch
 import torch.distributed as distributed
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
+from torch.utils.data import TensorDataset
 
 from parity_tests.adapters.channel import Channel, Refusal, peak_memory, run_child
+from parity_tests.adapters.own import function, optimizers
+from python_ref import Recorder
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import Settings
-from python_ref.workloads.trainer import Trainer
+from python_ref.workloads.trainer import Result, Trainer
+from python_ref.workloads.workload import Phase, Workload
 
 
 class WatchedRun(Trainer):
     """Its calls are those of Java's WatchedRun."""
 
     def describe(self) -> dict[str, Any]:
+        self._trace = io.StringIO()
+        self._recorder = Recorder(
+            self._trace, self.workload.model, self._optimizers, self.scaler, step=self.steps_done
+        )
         return {
             "step": self.steps_done,
+            "position": self.position,
             "phases": [phase.name for phase in self.workload.phases],
             "torch": str(torch.__version__),
             "build": torch.__config__.show(),
+            "trace": self._new_lines(),
         }
 
     def advance(self, steps: int) -> float:
@@ -36,23 +48,25 @@ class WatchedRun(Trainer):
         return time.perf_counter() - start
 
     def observe(self) -> dict[str, Any]:
-        digests = {
-            name: hashlib.sha256(tensor.cpu().contiguous().numpy().data).hexdigest()
-            for name, tensor in self._tensors().items()
-        }
-        return {
-            "losses": self._last.losses,
-            "skipped": self._last.skipped,
-            "scale": self.scaler.get_scale(),
-            "digests": digests,
-            "overflowed_here": self._overflowed_here,
-        }
+        self._recorder.record(*self._last.losses)
+        return {"trace": self._new_lines(), "overflowed_here": self._overflowed_here}
+
+    def record(self, steps: int) -> float:
+        """The seconds for so many steps, each of them recorded."""
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._recorder.record(*self.step().losses)
+            self._new_lines()
+        return time.perf_counter() - start
 
     def export(self, file: str, one: str | None) -> None:
         if one is None:
             save_weights(file, self.workload.model)
-        else:
-            save_file({"tensor": self._tensors()[one].contiguous()}, file)
+            return
+        model = self.workload.model
+        named: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
+        tensor = named[one] if one in named else named[one.removesuffix(".grad")].grad
+        save_file({"tensor": tensor.detach().to_dense().contiguous()}, file)
 
     def checkpoint(self, file: str) -> None:
         self.save(file)
@@ -62,10 +76,61 @@ class WatchedRun(Trainer):
         self._overflowed_here |= not all(gradient.isfinite().all() for gradient in gradients)
         super().average(parameters)
 
-    def _tensors(self) -> dict[str, torch.Tensor]:
-        model = self.workload.model
-        gradients = {f"{n}.grad": p.grad for n, p in model.named_parameters() if p.grad is not None}
-        return model.state_dict() | gradients
+    @property
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [phase.optimizer for phase in self.workload.phases]
+
+    def _new_lines(self) -> str:
+        lines = self._trace.getvalue()
+        self._trace.truncate(self._trace.seek(0))
+        return lines
+
+
+class OwnRun(WatchedRun):
+    """Of a user's model. All sides are fed the same batches."""
+
+    def _build(self) -> Workload:
+        self._own = own = function.load(self.settings.workload, self.settings.seed)
+        self._first_rates = [group["lr"] for group in own.optimizer.param_groups]
+        torch.manual_seed(self.settings.seed)  # as Java's starts
+        no_data = TensorDataset(torch.empty(0))
+        return Workload(own.model, no_data, 0, [Phase("loss", own.optimizer, self._loss)])
+
+    def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
+        outputs = function.outputs_of(self._own.model(*batch))
+        if not outputs or outputs[0].numel() != 1 or not outputs[0].requires_grad:
+            raise Refusal("model(*batch) must return the loss: one value, with a gradient.")
+        return outputs[0]
+
+    def _draw_batches(self) -> Iterator[list[torch.Tensor]]:
+        return iter([])
+
+    def describe(self) -> dict[str, Any]:
+        if self.steps_done and self._own.scheduler:  # it was not made for a run that resumes
+            for group, rate in zip(
+                self._own.optimizer.param_groups, self._first_rates, strict=True
+            ):
+                group["lr"] = rate
+            for _ in range(self.steps_done):
+                self._own.scheduler.step()
+        return super().describe()
+
+    def feed(self, files: list[str]) -> None:
+        batches = [
+            [tensors[str(i)] for i in range(len(tensors))] for tensors in map(load_file, files)
+        ]
+        self._batches = ([tensor.clone() for tensor in batch] for batch in cycle(batches))
+        self._recorder.inputs(*chain.from_iterable(batches))
+
+    def step(self) -> Result:
+        with function.users_code("A step"):
+            result = super().step()
+            if self._own.scheduler:
+                self._own.scheduler.step()
+        return result
+
+    def groups(self) -> list[dict[str, Any]]:
+        return optimizers.groups_of(self._own.optimizer)
 
 
 class Runs:
@@ -80,7 +145,7 @@ class Runs:
         settings = Settings(**given)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             distributed.init_process_group("gloo", timeout=timedelta(seconds=settings.timeout))
-        self._run = WatchedRun(settings, self._amp)
+        self._run = (OwnRun if settings.is_own else WatchedRun)(settings, self._amp)
         return self._run.describe()
 
     def __getattr__(self, name: str) -> Any:

@@ -10,7 +10,9 @@ import typer
 
 from parity_tests.cli.bench import bench
 from parity_tests.cli.check import check
+from parity_tests.cli.compare import compare
 from parity_tests.cli.convert import convert
+from parity_tests.cli.export import export
 from parity_tests.cli.loop import loop
 from parity_tests.cli.replay import replay
 from parity_tests.cli.train import train
@@ -39,7 +41,18 @@ def run() -> int:
     def deferred(command: Callable[..., int | None]) -> Callable[..., None]:
         return wraps(command)(lambda **given: chosen.append(lambda: command(**given)))
 
-    for command in (check, loop, replay, vectors, train, convert, bench, classpath):
+    for command in (
+        check,
+        loop,
+        replay,
+        vectors,
+        train,
+        export,
+        compare,
+        convert,
+        bench,
+        classpath,
+    ):
         app.command()(deferred(command))
     try:
         app()

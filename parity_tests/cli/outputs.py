@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,14 @@ def _is_a_report(file: Path) -> bool:
     """A file of the user's that was named by mistake is not lost to a run that is refused."""
     with file.open("rb") as opened:
         start = opened.read(1000)
-    return b"amp-parity" in start and b"amp-parity-replay" not in start and start[:1] in b"{<"
+    is_input = b"amp-parity-replay" in start or b"amp-parity-trace" in start
+    return b"amp-parity" in start and not is_input and start[:1] in b"{<"
+
+
+def require_apart(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+    for read, written in product(filter(None, inputs), filter(None, outputs)):
+        if read.exists() and written.exists() and read.samefile(written):
+            raise CouldNotRun(f"{written} is an input, and would be lost. Choose another path.")
 
 
 def require_writable(*files: Path | None) -> None:

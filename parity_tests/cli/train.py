@@ -11,18 +11,29 @@ from parity_tests.cli import flags
 from parity_tests.cli.outputs import require_writable
 from parity_tests.errors import CouldNotRun
 from parity_tests.reports.pages import page
+from parity_tests.runs.own_model import OwnModel, start_source
 from parity_tests.runs.sides import Plan, start_sides
 from parity_tests.subjects.launches import require_device
-from python_ref.workloads.settings import Precision, Settings, Size, Workload
+from python_ref.workloads.settings import WORKLOADS, Precision, Settings, Size
 
 _SCALER = "The scaler"
 
 
 def train(
-    workload: Annotated[Workload, Argument(case_sensitive=False)],
+    workload: Annotated[
+        str,
+        Argument(
+            help=f"One of {', '.join(WORKLOADS)}; or your own MODULE:FUNCTION, which returns "
+            "(model, optimizer, batches), and may add a scheduler."
+        ),
+    ],
     precision: Annotated[Precision, Option(case_sensitive=False)] = "fp16",
     steps: Annotated[
-        int | None, Option(min=1, help="The step to end at. By default the workload's full run.")
+        int | None,
+        Option(
+            min=1,
+            help="The step to end at. By default the full run, or one pass.",
+        ),
     ] = None,
     size: Annotated[Size, Option(case_sensitive=False)] = "small",
     device: flags.Device = "cpu",
@@ -71,6 +82,17 @@ def train(
 
     from parity_tests.runs.comparison import Comparison
 
+    if ":" not in workload and (workload := workload.lower()) not in WORKLOADS:
+        raise CouldNotRun(
+            f"There is no workload {workload!r}. "
+            f"Give MODULE:FUNCTION, or one of {', '.join(WORKLOADS)}."
+        )
+    if ":" in workload and (size != "small" or dropout is not None or fused):
+        raise CouldNotRun(
+            "--size, --dropout and --fused are for our workloads. Set yours in FUNCTION."
+        )
+    if ":" in workload and device != "cpu":
+        raise CouldNotRun("A model of your own is exported for the CPU only. Leave --device out.")
     require_device(device)
     settings = Settings(
         workload, precision, device, steps, size, seed, accumulate, clip, dropout,
@@ -91,12 +113,19 @@ def train(
     require_writable(json, html, checkpoint, *saved)
     with ExitStack() as stack:
         print("Starting torch, the reference and Java", file=sys.stderr)
-        comparison = Comparison(start_sides(ranks, stack, plan.natives), plan)
+        sides = start_sides(ranks, stack, plan.natives)
+        own = OwnModel(plan, start_source(stack), stack) if settings.is_own else None
+        for note in own.notes if own else ():
+            print(note, file=sys.stderr)
+        plan = own.plan if own else plan
+        comparison = Comparison(sides, plan, own)
         if comparison.record.warning:
             print(f"Warning: {comparison.record.warning}", file=sys.stderr)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True)) as progress:
-            task = progress.add_task(comparison.record.title, total=comparison.record.steps)
+            task = progress.add_task(
+                "Training", total=plan.settings.last_step - comparison.record.first_step
+            )
             record = comparison.run(lambda: progress.advance(task))
         print(record.text())
         if save:
@@ -109,5 +138,8 @@ def train(
         from parity_tests.runs.charts import of_training  # matplotlib takes a second to import
 
         charts = of_training(record)
-        html.write_bytes(page("training.html", record.verdict, record=record, charts=charts))
+        remark = "The sides train at the same time, so their times are rough."
+        html.write_bytes(
+            page("training.html", record.verdict, record=record, charts=charts, remark=remark)
+        )
     return record.exit_status

@@ -2,12 +2,13 @@
 
 import base64
 import io
+import math
 import os
-from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from parity_tests.reports.text import printable
 from parity_tests.subjects.cache import cache_folder
 
 os.environ.setdefault("MPLCONFIGDIR", str(cache_folder() / "matplotlib"))
@@ -15,32 +16,31 @@ os.environ.setdefault("MPLCONFIGDIR", str(cache_folder() / "matplotlib"))
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from parity_tests.runs.record import Point, Record
-from parity_tests.runs.sides import ORACLE
+from parity_tests.runs.course import Course, Point
 
 # Each narrower than the last, so that curves that coincide can all be seen.
-_STYLES = {
-    "torch": ("#c3cbd6", 5.0),
-    "reference": ("#e69f00", 2.4),
-    "java": ("#0b4f8a", 0.9),
-    "mixed": ("#009e73", 0.4),
-}
+_STYLES = [("#c3cbd6", 5.0), ("#e69f00", 2.4), ("#0b4f8a", 0.9), ("#009e73", 0.4)]
+_MOST_LOSSES = 8
 
 
-def of_training(record: Record) -> dict[str, str]:
+def of_training(record: Course) -> dict[str, str]:
     """By their titles."""
-    charts = {}
-    if record.plan.settings.workload == "optimizers":
-        charts["The four optimizers, in Java"] = _chart(record, _all_phases)
-    for index, phase in enumerate(record.phases):
+    charts: dict[str, str] = {}
+    if not record.steps:
+        return charts
+    in_java = record.sides["java"].history if "java" in record.sides else []
+    if in_java and len(record.phases) > 2:
+        charts["All losses, in Java"] = _chart(record, _all_phases)
+    for index, phase in enumerate(record.phases[:_MOST_LOSSES]):
         title = "Loss" if len(record.phases) == 1 else f"Loss: {phase}"
         charts[title] = _chart(record, partial(_loss, phase=index))
     charts["Scale"] = _chart(record, _scale)
-    charts["Live native pointers in Java"] = _chart(record, _pointers)
+    if in_java and in_java[0].pointers:
+        charts["Live native pointers in Java"] = _chart(record, _pointers)
     return charts
 
 
-def _chart(record: Record, draw: Callable[[Axes, Record], None]) -> str:
+def _chart(record: Course, draw: Callable[[Axes, Course], None]) -> str:
     figure = Figure(figsize=(6, 2.9), layout="constrained")
     axes = figure.subplots()
     draw(axes, record)
@@ -57,21 +57,21 @@ def _chart(record: Record, draw: Callable[[Axes, Record], None]) -> str:
 
 
 def _plot(axes: Axes, history: list[Point], value: Callable[[Point], float], **style: Any) -> None:
-    marker = "o" if len(history) == 1 else None
-    axes.plot([point.step for point in history], list(map(value, history)), marker=marker, **style)
+    style.setdefault("marker", "o" if len(history) == 1 else None)
+    axes.plot([point.step for point in history], list(map(value, history)), **style)
 
 
-def _overlaid(axes: Axes, record: Record, value: Callable[[Point], float]) -> None:
-    for name, side in record.sides.items():
-        color, width = _STYLES[name]
-        _plot(axes, side.history, value, color=color, linewidth=width, label=name)
+def _overlaid(axes: Axes, record: Course, value: Callable[[Point], float]) -> None:
+    for (name, side), (color, width) in zip(record.sides.items(), _STYLES, strict=False):
+        label = " " + printable(name[-30:]).replace("$", r"\$")  # or it may be hidden, or a formula
+        _plot(axes, side.history, value, color=color, linewidth=width, label=label)
 
 
-def _loss(axes: Axes, record: Record, phase: int) -> None:
-    _overlaid(axes, record, lambda point: point.losses[phase])
+def _loss(axes: Axes, record: Course, phase: int) -> None:
+    _overlaid(axes, record, lambda point: [*point.losses[phase:], math.nan][0])
 
 
-def _all_phases(axes: Axes, record: Record) -> None:
+def _all_phases(axes: Axes, record: Course) -> None:
     history = record.sides["java"].history
     for index, phase in enumerate(record.phases):
         _plot(
@@ -84,20 +84,14 @@ def _all_phases(axes: Axes, record: Record) -> None:
     axes.set_yscale("log")
 
 
-def _scale(axes: Axes, record: Record) -> None:
+def _scale(axes: Axes, record: Course) -> None:
     _overlaid(axes, record, lambda point: point.scale)
-    history = record.sides[ORACLE].history
-    steps = [point.step for point in history]
-    marked = {
-        history[bisect_left(steps, step)].step: history[bisect_left(steps, step)].scale
-        for step in record.skipped_steps
-    }
-    if marked:
-        axes.plot(list(marked), list(marked.values()), "x", color="#b3261e", label="skipped")
+    if marked := [point for point in next(iter(record.sides.values())).history if point.has_skip]:
+        _plot(axes, marked, lambda p: p.scale, marker="x", ls="", color="#b3261e", label="skipped")
     axes.set_yscale("log", base=2)
 
 
-def _pointers(axes: Axes, record: Record) -> None:
+def _pointers(axes: Axes, record: Course) -> None:
     history = record.sides["java"].history
-    _plot(axes, history, lambda point: point.pointers or 0, color=_STYLES["java"][0], label="java")
+    _plot(axes, history, lambda point: point.pointers or 0, color=_STYLES[2][0], label="java")
     axes.set_ylim(0, 1.2 * max(point.pointers or 1 for point in history))

@@ -7,32 +7,34 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
-from safetensors.numpy import load_file
+from safetensors import deserialize
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.runs.record import Divergence, Point, Record
+from parity_tests.runs.divergence import Divergence, Run
+from parity_tests.runs.own_model import PATIENCE, OwnModel
+from parity_tests.runs.record import Record
 from parity_tests.runs.sides import ORACLE, Plan, Side, ask_to_start, require_wheel
+from parity_tests.runs.trace import read_header, read_step
 from parity_tests.subjects.cache import cache_folder
 from parity_tests.subjects.job import Job
 
 
 class Seen(msgspec.Struct, frozen=True):
-    losses: list[float]
-    skipped: list[bool]
-    scale: float
-    digests: dict[str, str]
+    trace: str  # its new lines
     overflowed_here: bool
     pointers: int | None = None
 
 
 class Comparison:
-    def __init__(self, sides: list[Side], plan: Plan) -> None:
-        self._sides = sides
+    def __init__(self, sides: list[Side], plan: Plan, own: OwnModel | None = None) -> None:
+        self._sides, self._own = sides, own
         for side in sides:
             for kind, job in zip(side.kinds, side.ranks, strict=True):
                 ask_to_start(job, kind, plan)
-        said = {name: ranks[0] for name, ranks in self._receive_all().items()}
+        started = self._receive_all()
+        said = {name: ranks[0] for name, ranks in started.items()}
         if plan.on_wheel:
             require_wheel(said["java"], said[ORACLE])
         oracle = said[ORACLE]
@@ -42,27 +44,24 @@ class Comparison:
         self.record.warning = said["java"]["warning"]
         if len({description["step"] for description in said.values()}) > 1:
             raise CouldNotRun("The checkpoint changed while it was being read. Run again.")
+        self._runs = {
+            name: [_run(name, *rank["trace"].encode().splitlines()) for rank in ranks]
+            for name, ranks in started.items()
+        }
+        self._compare()
+        if own and self.record.sides["reference"].divergence:
+            raise CouldNotRun(
+                f"{plan.settings.workload} gives other weights each time that it is called. "
+                "Draw them from torch's default generator, which --seed sets."
+            )
+        if own:
+            own.skip(oracle["position"])
+            own.mirror(sides)
 
     def run(self, on_step: Callable[[], None] = lambda: None) -> Record:
-        record, scale = self.record, None
-        for step in range(record.first_step + 1, record.plan.settings.last_step + 1):
-            for name, seconds in self._call_all("advance", 1).items():
-                record.sides[name].seconds += seconds[0]
-            seen = {
-                name: msgspec.convert(ranks, list[Seen], strict=False)
-                for name, ranks in self._call_all("observe").items()
-            }
-            self._compare(step, seen)
-            first = seen[ORACLE][0]
-            record.note(
-                {name: Point(step, s.losses, s.scale, s.pointers) for name, (s, *_) in seen.items()}
-            )
-            record.skipped_steps += [step] * any(first.skipped)
-            record.note_progress(first.losses, first.skipped)
-            record.backoffs += scale is not None and first.scale < scale
-            record.growths += scale is not None and first.scale > scale
-            record.lone_overflows += len({rank.overflowed_here for rank in seen[ORACLE]}) > 1
-            record.tensors, scale = len(first.digests), first.scale
+        record = self.record
+        for _ in range(record.first_step, record.plan.settings.last_step):
+            self._step()
             on_step()
         for side in self._sides:
             record.sides[side.name].peak_memory = side.ranks[0].call("peak_memory")
@@ -70,6 +69,28 @@ class Comparison:
                 right, drifted = (self._fetch(s.ranks[0], None) for s in (self._sides[0], side))
                 record.sides[side.name].drift = max(_gap(right[n], drifted[n]) for n in right)
         return record
+
+    def _step(self) -> None:
+        record = self.record
+        if self._own:
+            self._own.feed(self._sides)
+        for name, seconds in self._call_all("advance", 1).items():
+            record.sides[name].seconds += seconds[0]
+        seen = msgspec.convert(self._call_all("observe"), dict[str, list[Seen]])
+        for name, runs in self._runs.items():
+            for run, rank in zip(runs, seen[name], strict=True):
+                run.take(read_step(rank.trace.encode()))
+        self._compare()
+        first = self._runs[ORACLE][0]
+        scale, was = first.now.scale, (first.before or first.now).scale
+        pointers = {name: ranks[0].pointers for name, ranks in seen.items()}
+        record.note([runs[0] for runs in self._runs.values()], pointers)
+        record.skipped_steps += [first.now.step] * any(first.now.skipped)
+        record.backoffs += scale < was
+        record.growths += scale > was
+        record.lone_overflows += len({rank.overflowed_here for rank in seen[ORACLE]}) > 1
+        if self._own:
+            self._own.mirror(self._sides)
 
     def save_weights(self, folder: Path) -> None:
         for side in self._sides:
@@ -86,39 +107,40 @@ class Comparison:
         return self._receive_all()
 
     def _receive_all(self) -> dict[str, list[Any]]:
-        return {side.name: [job.receive() for job in side.ranks] for side in self._sides}
+        return {side.name: [job.receive(PATIENCE) for job in side.ranks] for side in self._sides}
 
-    def _compare(self, step: int, seen: dict[str, list[Seen]]) -> None:
+    def _compare(self) -> None:
         for side in self._sides[1:]:
-            found = self.record.sides[side.name]
-            for rank, (want, got) in enumerate(zip(seen[ORACLE], seen[side.name], strict=True)):
-                if found.divergence is None and (
-                    difference := self._difference(side, rank, want, got)
-                ):
-                    what, size = difference
-                    found.divergence = Divergence(
-                        step, f"{what} of rank {rank}" if rank else what, size
-                    )
+            for rank, runs in enumerate(
+                zip(self._runs[ORACLE], self._runs[side.name], strict=True)
+            ):
+                if found := self.record.compare(*runs):
+                    self.record.sides[side.name].divergence = self._measured(found, side, rank)
 
-    def _difference(self, side: Side, rank: int, want: Seen, got: Seen) -> tuple[str, str] | None:
-        # Gradients first, since a wrong one is the cause of a wrong weight.
-        for name in sorted(want.digests | got.digests, key=lambda name: not name.endswith(".grad")):
-            if name not in want.digests or name not in got.digests:
-                return name, f"only {ORACLE if name in want.digests else side.name} has it"
-            if want.digests[name] != got.digests[name]:
-                right, wrong = (
-                    self._fetch(s.ranks[rank], name)["tensor"] for s in (self._sides[0], side)
-                )
-                return name, _size_of_difference(right, wrong)
-        for what, field in (("loss", "losses"), ("skip", "skipped"), ("scale", "scale")):
-            if repr(getattr(want, field)) != repr(getattr(got, field)):
-                return what, f"{getattr(got, field)}, not {getattr(want, field)}"
-        return None
+    def _measured(self, found: Divergence, side: Side, rank: int) -> Divergence:
+        """A trace can only estimate a difference, but here the tensors are still at hand."""
+        is_held = found.part in ("start", "parameters", "gradients", "buffers")
+        if is_held and not found.size.startswith(("only ", "it is ")):
+            sides = self._sides[0], side
+            right, wrong = (self._fetch(s.ranks[rank], found.what)["tensor"] for s in sides)
+            found = replace(found, size=_size_of_difference(right, wrong))
+        return replace(found, what=f"{found.what} of rank {rank}") if rank else found
 
     def _fetch(self, job: Job, name: str | None) -> dict[str, NDArray[Any]]:
         with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
             job.call("export", file := f"{folder}/tensors.safetensors", name)
-            return load_file(file)
+            return {name: _array(stored) for name, stored in deserialize(Path(file).read_bytes())}
+
+
+def _array(stored: dict[str, Any]) -> NDArray[Any]:
+    if stored["dtype"] == "BF16":  # numpy has none: it is the upper half of a float32
+        return np.frombuffer(np.frombuffer(stored["data"], "u2").astype("u4") << 16, "f4")
+    kind, bits = stored["dtype"][0].lower(), stored["dtype"][1:]
+    return np.frombuffer(stored["data"], f"{kind}{int(bits) // 8}" if bits.isdigit() else "u1")
+
+
+def _run(name: str, header: bytes, start: bytes) -> Run:
+    return Run(name, read_header(header), read_step(start))
 
 
 def _gap(right: NDArray[Any], wrong: NDArray[Any]) -> float:
@@ -129,8 +151,6 @@ def _gap(right: NDArray[Any], wrong: NDArray[Any]) -> float:
 
 
 def _size_of_difference(right: NDArray[Any], wrong: NDArray[Any]) -> str:
-    if (right.shape, right.dtype) != (wrong.shape, wrong.dtype):
-        return f"it is {wrong.dtype} {wrong.shape}, not {right.dtype} {right.shape}"
     bits = f"u{right.itemsize}"
     differing = np.count_nonzero(right.view(bits) != wrong.view(bits))
     return f"{differing:,} of {right.size:,} values, by up to {_gap(right, wrong):.3g}"

@@ -1,76 +1,22 @@
 """What a training comparison found."""
 
-import math
 from dataclasses import asdict
-
-import msgspec
 
 from parity_tests.errors import COULD_NOT_RUN, DIVERGENCE, PARITY
 from parity_tests.protocol import wire
-from parity_tests.reports.text import count, table
+from parity_tests.reports.text import one_line, table
+from parity_tests.runs.course import Course
 from parity_tests.runs.sides import ORACLE, Plan
 
-_MOST_POINTS = 1000
 
-
-class Point(msgspec.Struct, frozen=True):
-    step: int
-    losses: list[float]
-    scale: float
-    pointers: int | None
-
-
-class Divergence(msgspec.Struct, frozen=True):
-    step: int
-    what: str  # a tensor's name, or loss, skip or scale
-    size: str
-
-    def __str__(self) -> str:
-        return f"after step {self.step}, first in {self.what}: {self.size}"
-
-
-class SideRecord(msgspec.Struct):
-    history: list[Point] = []
-    seconds: float = 0
-    peak_memory: int = 0
-    divergence: Divergence | None = None
-    drift: float | None = None  # the largest difference in the final weights
-
-
-class Record:
+class Record(Course):
     def __init__(
         self, plan: Plan, torch: str, phases: list[str], first_step: int, sides: list[str]
     ) -> None:
-        self.plan, self.torch, self.phases, self.first_step = plan, torch, phases, first_step
-        self.sides = {name: SideRecord() for name in sides}
+        super().__init__(sides, phases)
+        self.plan, self.torch, self.first_step = plan, torch, first_step
         self.skipped_steps: list[int] = []
-        self.backoffs = self.growths = self.lone_overflows = self.tensors = 0
-        self.warning = ""
-        self._stride = 1
-        self._idle = set(phases)  # those that have not yet stepped on a finite loss
-        self._not_finite = 0
-
-    @property
-    def steps(self) -> int:
-        return self.plan.settings.last_step - self.first_step
-
-    def note(self, points: dict[str, Point]) -> None:
-        """Thins the history as it grows, so that memory stays flat."""
-        step = points[ORACLE].step
-        if step % self._stride == 0 or step == self.plan.settings.last_step:
-            for name, point in points.items():
-                self.sides[name].history.append(point)
-        if len(self.sides[ORACLE].history) > _MOST_POINTS and step < self.plan.settings.last_step:
-            self._stride *= 2
-            for side in self.sides.values():
-                side.history = [point for point in side.history if point.step % self._stride == 0]
-
-    def note_progress(self, losses: list[float], skipped: list[bool]) -> None:
-        """Weights that never move, or are NaN, are equal whatever a port does."""
-        self._not_finite += not all(map(math.isfinite, losses))
-        for phase, loss, was_skipped in zip(self.phases, losses, skipped, strict=True):
-            if math.isfinite(loss) and not was_skipped:
-                self._idle.discard(phase)
+        self.backoffs = self.growths = self.lone_overflows = 0
 
     def is_judged(self, side: str) -> bool:
         return self.plan.on_wheel or side in (ORACLE, "reference")
@@ -78,27 +24,26 @@ class Record:
     @property
     def exit_status(self) -> int:
         diverged = (side.divergence for name, side in self.sides.items() if self.is_judged(name))
-        return DIVERGENCE if any(diverged) else COULD_NOT_RUN if self._idle else PARITY
+        return DIVERGENCE if any(diverged) else COULD_NOT_RUN if self.shows_nothing else PARITY
 
     @property
     def title(self) -> str:
         settings = self.plan.settings
         ranks = f", {self.plan.ranks} ranks" if self.plan.ranks > 1 else ""
-        return f"{settings.workload}, {settings.size}, {settings.precision}{ranks}"
+        size = "" if settings.is_own else f", {settings.size}"
+        return f"{settings.workload}{size}, {settings.precision}{ranks}"
 
     @property
     def verdict(self) -> str:
-        run = f"{self.title}; {count(self.steps, 'step')}, {len(self.skipped_steps)} with a skip"
-        if self._not_finite:
-            run += f", {self._not_finite} with a loss that is not finite"
+        run = f"{self.title}; {self.counts}"
         for name, side in self.sides.items():
             if side.divergence and self.is_judged(name):
                 return (
                     f"NO PARITY: {name} differs from torch {self.torch} {side.divergence} ({run})"
                 )
-        if self._idle:
+        if self.shows_nothing:
             return (
-                f"COULD NOT RUN: no step was taken on a finite {min(self._idle)}, so the run shows "
+                "COULD NOT RUN: no step was taken on a finite loss, so the run shows "
                 f"nothing. Use finite weights, a lower --init-scale or more --steps ({run})"
             )
         if not self.plan.on_wheel:
@@ -131,7 +76,7 @@ class Record:
         ]
 
     def text(self) -> str:
-        return f"{table(self.rows())}\n\n{self.verdict}"
+        return "\n\n".join([table(self.rows()), *map(one_line, [*self.causes, self.verdict])])
 
     def as_json(self) -> bytes:
         """inf and NaN go as strings, as in the protocol."""

@@ -34,6 +34,7 @@ class Plan:
     settings: Settings
     on_wheel: bool = True  # whether Java runs on the libtorch that Python uses
     ranks: int = 1
+    exported: str | None = None  # the folder with a user's model, for Java
 
     @property
     def natives(self) -> str:
@@ -53,6 +54,7 @@ def wheel_libtorch() -> Path:
 
 def java_arguments(plan: Plan) -> list[str]:
     given = asdict(plan.settings) | {"libtorch": wheel_libtorch() if plan.on_wheel else None}
+    given["exported"] = plan.exported
     flags = {f"--{key.replace('_', '-')}": value for key, value in given.items()}
     return [
         str(flags.pop("--workload")),

@@ -11,7 +11,7 @@ WORKLOADS, PRECISIONS = get_args(Workload), get_args(Precision)
 
 @dataclass(frozen=True)
 class Settings:
-    workload: str
+    workload: str  # one of ours, or a user's MODULE:FUNCTION
     precision: str = "fp16"
     device: str = "cpu"
     steps: int | None = None  # the step to end at
@@ -29,6 +29,10 @@ class Settings:
     weights: str | None = None
     threads: int = 1
     timeout: int = 60  # seconds to wait for other ranks
+
+    @property
+    def is_own(self) -> bool:
+        return ":" in self.workload
 
     @property
     def is_full(self) -> bool:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from python_ref.checkpoint import Checkpoint, Progress, load_weights
 from python_ref.workloads import gan, mlp, optimizers, transformer
 from python_ref.workloads.settings import Settings
+from python_ref.workloads.workload import Workload
 
 _BUILDERS = {
     "mlp": mlp.build,
@@ -20,7 +21,7 @@ _BUILDERS = {
     "gan": gan.build,
     "optimizers": optimizers.build,
 }
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Trainer:
         self.settings, self._amp = settings, amp
         torch.set_num_threads(settings.threads)
         torch.manual_seed(settings.seed)
-        self.workload = workload = _BUILDERS[settings.workload](settings)
+        self.workload = workload = self._build()
         self._device = torch.device(settings.device)
         self.scaler = amp.GradScaler(
             self._device.type,
@@ -68,24 +69,29 @@ class Trainer:
             if settings.resume
             else Progress()
         )
-        self.steps_done, self._position = start.step, start.position
+        self.steps_done, self.position = start.step, start.position
         is_ranked = distributed.is_initialized()
         self.rank, self.ranks = (
             (distributed.get_rank(), distributed.get_world_size()) if is_ranked else (0, 1)
         )
-        positions = itertools.count(self._position + self.rank, self.ranks)
-        rows = shuffled_rows(len(workload.data), workload.batch_size, settings.seed, positions)
-        # Without a generator of its own, the loader would draw a seed from dropout's.
-        self._batches = iter(
-            DataLoader(workload.data, batch_sampler=rows, generator=torch.Generator())
-        )
+        self._batches = self._draw_batches()
         self._stepped = False
         for phase in workload.phases:
             phase.optimizer.register_step_pre_hook(self._note_step)
 
+    def _build(self) -> Workload:
+        return _BUILDERS[self.settings.workload](self.settings)
+
+    def _draw_batches(self) -> Iterator[list[torch.Tensor]]:
+        data, batch_size = self.workload.data, self.workload.batch_size
+        positions = itertools.count(self.position + self.rank, self.ranks)
+        rows = shuffled_rows(len(data), batch_size, self.settings.seed, positions)
+        # Without a generator of its own, the loader would draw a seed from dropout's.
+        return iter(DataLoader(data, batch_sampler=rows, generator=torch.Generator()))
+
     def step(self) -> Result:
         settings, scaler, result = self.settings, self.scaler, Result([], [])
-        dtype = _DTYPES[settings.precision]
+        dtype = DTYPES[settings.precision]
         batches = [
             [tensor.to(self._device) for tensor in next(self._batches)]
             for _ in range(settings.accumulate)
@@ -110,7 +116,7 @@ class Trainer:
             result.losses.append(total)
             result.skipped.append(not self._stepped)
         self.steps_done += 1
-        self._position += settings.accumulate * self.ranks
+        self.position += settings.accumulate * self.ranks
         scaler.update()
         return result
 
@@ -123,7 +129,7 @@ class Trainer:
     def save(self, file: str) -> None:
         if self.rank == 0:
             self._checkpoint.save(
-                file, Progress(self.steps_done, self._position, self.settings.labels)
+                file, Progress(self.steps_done, self.position, self.settings.labels)
             )
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:

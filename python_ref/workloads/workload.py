@@ -12,11 +12,11 @@ from python_ref.workloads.settings import Settings
 
 @dataclass(frozen=True)
 class Phase:
-    """One loss, of inputs and labels, and the optimizer that follows it."""
+    """One loss, of a batch's tensors, and the optimizer that follows it."""
 
     name: str
     optimizer: torch.optim.Optimizer
-    loss: Callable[[Tensor, Tensor], Tensor]
+    loss: Callable[..., Tensor]
 
 
 @dataclass(frozen=True)

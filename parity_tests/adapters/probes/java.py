@@ -121,7 +121,7 @@ class Probes:
 
 
 def main(channel: Channel, libtorch: str, *options: str) -> None:
-    with java_class("ampparity.workloads.Natives", options) as natives:
+    with java_class("ampparity.training.Libtorch", options) as natives:
         if libtorch:
             natives.use(jpype.JClass("java.io.File")(libtorch).toPath())
         channel.serve_calls(Probes())

@@ -7,13 +7,10 @@ import java.lang.ref.Reference;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
 import java.util.List;
-import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.CompilationUnit;
 import org.bytedeco.pytorch.Function;
-import org.bytedeco.pytorch.GenericList;
 import org.bytedeco.pytorch.GradMode;
-import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.IValueVector;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.QualifiedName;
@@ -81,15 +78,14 @@ final class Kernels {
    * tensor.
    */
   private static Found run(Function function, Target target, float inverseScale) {
+    Arguments arguments = Arguments.ofThisThread();
     boolean gradWasEnabled = GradMode.is_enabled();
     boolean wasOptimizing = torch.getGraphExecutorOptimize();
     try (PointerScope scope = new PointerScope()) {
       GradMode.set_enabled(false);
       torch.setGraphExecutorOptimize(false);
-      IValueVector stack = new IValueVector();
-      // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
-      stack.push_back(new IValue(new GenericList((Pointer) target.parameters())));
-      stack.push_back(new IValue((double) inverseScale));
+      target.addParametersTo(arguments.parameters);
+      IValueVector stack = arguments.stack(inverseScale);
       function.run(stack);
       return switch ((int) stack.get(0).toInt()) {
         case 0 -> Found.NOTHING;
@@ -101,6 +97,7 @@ final class Kernels {
                     + " never float16. Keep the parameters in float32.");
       };
     } finally {
+      arguments.clear();
       GradMode.set_enabled(gradWasEnabled);
       torch.setGraphExecutorOptimize(wasOptimizing);
       Reference.reachabilityFence(target);

@@ -14,8 +14,8 @@ sealed interface Target {
   /** Whether the other object stands for the same optimizer. */
   boolean is(Object other);
 
-  /** Of all groups, in a list that joins the current scope. */
-  TensorList parameters();
+  /** Those of all groups. A scope is open. */
+  void addParametersTo(TensorList list);
 
   void step();
 
@@ -39,15 +39,11 @@ sealed interface Target {
 
     /** {@code Optimizer.parameters()} would cover only the first group. */
     @Override
-    public TensorList parameters() {
+    public void addParametersTo(TensorList list) {
       OptimizerParamGroupVector groups = optimizer.param_groups();
-      long count = groups.size();
-      TensorList parameters =
-          count == 0 ? new TensorList() : new TensorList(groups.get(0).params());
-      for (long i = 1; i < count; i++) {
-        parameters.append(new TensorList(groups.get(i).params()));
+      for (long i = 0, count = groups.size(); i < count; i++) {
+        list.append(new TensorList(groups.get(i).params()));
       }
-      return parameters;
     }
 
     @Override
@@ -70,8 +66,8 @@ sealed interface Target {
     }
 
     @Override
-    public TensorList parameters() {
-      return new TensorList(optimizer.parameters());
+    public void addParametersTo(TensorList list) {
+      list.append(new TensorList(optimizer.parameters()));
     }
 
     @Override

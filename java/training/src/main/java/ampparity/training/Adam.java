@@ -109,6 +109,9 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       throw new UnsupportedOperationException("This optimizer is not fused. Use Adam.fused.");
     }
     forEachGroup((slots, rate, options) -> stepFused(slots, rate, options, scale, overflow));
+    if (!overflow) {
+      noteStep();
+    }
   }
 
   @Override

@@ -2,7 +2,6 @@ package ampparity.training;
 
 import ampparity.amp.GradScaler;
 import java.io.IOException;
-import java.nio.charset.StandardCharsets;
 import java.nio.file.Path;
 import java.util.HashMap;
 import java.util.LinkedHashMap;
@@ -15,7 +14,6 @@ import org.bytedeco.pytorch.Generator;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.ScalarTypeOptional;
-import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.TensorVector;
@@ -137,11 +135,10 @@ public final class Checkpoint {
 
   /** Python's state dict, borrowed from the current scope. */
   private static Map<String, Tensor> weightsOf(Module model) {
-    Map<String, Tensor> weights = new LinkedHashMap<>();
-    for (StringTensorDict named : List.of(model.named_parameters(), model.named_buffers())) {
-      for (long i = 0; i < named.size(); i++) {
-        weights.put(named.get(i).key().getString(StandardCharsets.UTF_8), named.get(i).value());
-      }
+    Map<String, Tensor> weights = NamedTensors.of(model.named_parameters());
+    weights.putAll(NamedTensors.of(model.named_buffers()));
+    if (model instanceof ExportedModel exported) {
+      weights.keySet().removeAll(exported.unsavedBuffers);
     }
     return weights;
   }

@@ -25,7 +25,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     permits Adam, RmsProp, Sgd {
   static final class Group<O> {
     final List<Slot> slots = new ArrayList<>();
-    final O options;
+    O options;
     double learningRate;
 
     private Group(double learningRate, O options) {
@@ -37,6 +37,9 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   private final List<Group<O>> groups = new ArrayList<>();
   private final Set<Long> held = new HashSet<>();
   private final TensorVector parameters;
+  // For a Recorder.
+  long stepsTaken;
+  List<Double> lastRates = List.of();
 
   ExactOptimizer() {
     try (PointerScope scope = new PointerScope()) {
@@ -57,7 +60,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
       Tensor[] tensors = added.get();
       Set<Long> identities = new HashSet<>();
       for (Tensor tensor : tensors) {
-        long identity = tensor.unsafeGetTensorImpl().address();
+        long identity = NamedTensors.identity(tensor);
         if (held.contains(identity) || !identities.add(identity)) {
           throw new IllegalArgumentException("A parameter is listed twice. Give each only once.");
         }
@@ -83,6 +86,11 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     groups.get(group).learningRate = requireNotNegative("The learning rate", learningRate);
   }
 
+  /** For schedules that move more than the rate, such as the momentum. */
+  public final void setOptions(int group, O options) {
+    groups.get(group).options = Objects.requireNonNull(options, "options");
+  }
+
   /** Takes away every gradient. */
   public final void zeroGrad() {
     slots().forEach(slot -> slot.parameter.mutable_grad().reset());
@@ -97,6 +105,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   @Override
   public final void step() {
     forEachGroup(this::step);
+    noteStep();
   }
 
   /** Frees the state. The parameters stay the model's. Closing again does nothing. */
@@ -126,6 +135,11 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
         step.apply(active, group.learningRate, group.options);
       }
     }
+  }
+
+  final void noteStep() {
+    stepsTaken++;
+    lastRates = groups.stream().map(group -> group.learningRate).toList();
   }
 
   final List<Group<O>> groups() {

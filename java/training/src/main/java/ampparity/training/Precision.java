@@ -51,6 +51,13 @@ public enum Precision {
     return region;
   }
 
+  static Precision ofTheOpenRegion(DeviceType device) {
+    if (!torch.is_autocast_enabled(device)) {
+      return FP32;
+    }
+    return torch.get_autocast_dtype(device).value == ScalarType.Half.value ? FP16 : BF16;
+  }
+
   /** What to tell the user before training in this precision there, if anything. */
   public Optional<String> warningOn(Device device) {
     String name = name().toLowerCase(Locale.ROOT);

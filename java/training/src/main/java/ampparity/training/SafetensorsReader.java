@@ -72,14 +72,18 @@ final class SafetensorsReader implements AutoCloseable {
 
   /** A new tensor on the CPU, in the current scope. */
   Tensor read(Entry entry) throws IOException {
-    TensorOptions options = new TensorOptions().dtype(new ScalarTypeOptional(entry.type().dtype));
-    Tensor tensor =
-        torch.empty(
-            new long[] {(entry.end() - entry.start()) / entry.type().bytes},
-            options,
-            new MemoryFormatOptional());
-    fill(tensor, entry);
-    return entry.shape().isEmpty() ? tensor.squeeze() : tensor.view(entry.sizes());
+    Tensor tensor;
+    try (PointerScope scope = new PointerScope()) {
+      TensorOptions options = new TensorOptions().dtype(new ScalarTypeOptional(entry.type().dtype));
+      long[] count = {(entry.end() - entry.start()) / entry.type().bytes};
+      Tensor flat = torch.empty(count, options, new MemoryFormatOptional());
+      fill(flat, entry);
+      tensor = (entry.shape().isEmpty() ? flat.squeeze() : flat.view(entry.sizes())).detach();
+      tensor.retainReference();
+    }
+    try (tensor) {
+      return new Tensor(tensor);
+    }
   }
 
   /** Straight into its memory where that can be done. Its shape is the entry's. */

@@ -38,6 +38,11 @@ enum Script {
 
   /** The result joins the current scope. */
   IValueVector run(IValue... arguments) {
+    return run(function, arguments);
+  }
+
+  /** As it is written: TorchScript's optimiser would change the bits. */
+  static IValueVector run(Function function, IValue... arguments) {
     try (GraphOptimizerEnabledGuard asWritten = new GraphOptimizerEnabledGuard(false)) {
       IValueVector stack = new IValueVector(arguments);
       function.run(stack);

@@ -40,11 +40,11 @@ final class Gan extends Module {
     Adam.Options options = Adam.Options.adam().withBetas(0.5, 0.999);
     List<Workload.Phase> phases =
         List.of(
-            new Workload.Phase(
+            Workload.Phase.of(
                 "generator",
                 Workload.adam(model.generator, 2e-3, options, settings),
                 model::generatorLoss),
-            new Workload.Phase(
+            Workload.Phase.of(
                 "discriminator",
                 Workload.adam(model.discriminator, 2e-3, options, settings),
                 model::discriminatorLoss));

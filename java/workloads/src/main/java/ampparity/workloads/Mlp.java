@@ -27,7 +27,7 @@ final class Mlp extends Module {
     Mlp model = new Mlp(inputs, settings.isFull() ? 4096 : 32, settings.dropout(0));
     model.to(device, false);
     Workload.Phase phase =
-        new Workload.Phase(
+        Workload.Phase.of(
             "loss",
             Workload.adam(model, 1e-3, Adam.Options.adam(), settings),
             batch -> torch.cross_entropy_loss(model.logits(batch.inputs()), batch.labels()));

@@ -22,7 +22,11 @@ final class Settings {
   }
 
   @Parameters(paramLabel = "WORKLOAD", description = "mlp, transformer, gan or optimizers.")
-  Workload.Name workload;
+  private String workload;
+
+  /** From {@code amp-parity train}: the folder with a user's model and its optimizer. */
+  @Option(names = "--exported", hidden = true)
+  Path exported;
 
   @Option(
       names = "--precision",
@@ -131,6 +135,10 @@ final class Settings {
     }
   }
 
+  String workload() {
+    return exported == null ? workload.toLowerCase(Locale.ROOT) : workload;
+  }
+
   boolean isFull() {
     return size == Size.FULL;
   }
@@ -143,16 +151,16 @@ final class Settings {
     if (steps != null) {
       return steps;
     }
-    return switch (workload) {
-      case GAN -> isFull() ? 9 * 5 : 200;
-      case OPTIMIZERS -> isFull() ? 12 * 32 : 200;
+    return switch (workload()) {
+      case "gan" -> isFull() ? 9 * 5 : 200;
+      case "optimizers" -> isFull() ? 12 * 32 : 200;
       default -> 200;
     };
   }
 
   /** What a checkpoint must share with the run that resumes it. */
   Map<String, String> labels() {
-    return Map.of("workload", lower(workload), "size", lower(size), "seed", Long.toString(seed));
+    return Map.of("workload", workload(), "size", lower(size), "seed", Long.toString(seed));
   }
 
   static String lower(Enum<?> value) {

@@ -1,5 +1,6 @@
 package ampparity.workloads;
 
+import ampparity.training.Libtorch;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -28,7 +29,7 @@ public final class Train {
       }
       requireWritable(settings.checkpoint);
       if (settings.libtorch != null) {
-        Natives.use(settings.libtorch);
+        Libtorch.use(settings.libtorch);
       }
       try (PointerScope model = new PointerScope();
           Trainer trainer = new Trainer(settings)) {
@@ -47,7 +48,7 @@ public final class Train {
     trainer.precision.warningOn(trainer.device).ifPresent(System.err::println);
     System.out.printf(
         "%s, %s, %s on %s%n",
-        Settings.lower(settings.workload),
+        settings.workload(),
         Settings.lower(settings.size),
         Settings.lower(trainer.precision),
         trainer.device.str().getString());

@@ -36,8 +36,8 @@ class Trainer implements AutoCloseable {
   final DataParallel ranks;
   private final DeviceType deviceType;
   private final Checkpoint checkpoint;
-  private final ShuffledBatches source;
-  private final Prefetcher prefetcher;
+  private ShuffledBatches source;
+  private Prefetcher prefetcher;
   private long step;
   private long position;
 
@@ -71,10 +71,12 @@ class Trainer implements AutoCloseable {
           settings.resume + " is at step " + step + " already. Give more --steps.");
     }
     ranks = DataParallel.join(System.getenv(), Duration.ofSeconds(settings.timeout));
-    source = new ShuffledBatches(workload.data(), workload.batchSize(), settings.seed);
-    source.from(position + ranks.rank(), ranks.size());
-    // On the CPU there is no copy to overlap, and handing over costs more than these batches do.
-    prefetcher = device.is_cpu() ? null : new Prefetcher(source, device, 2);
+    if (workload.data() != null) {
+      source = new ShuffledBatches(workload.data(), workload.batchSize(), settings.seed);
+      source.from(position + ranks.rank(), ranks.size());
+      // On the CPU there is no copy to overlap, and handing over costs more than these batches do.
+      prefetcher = device.is_cpu() ? null : new Prefetcher(source, device, 2);
+    }
   }
 
   long stepsDone() {
@@ -84,17 +86,12 @@ class Trainer implements AutoCloseable {
   Result step() {
     Result result = new Result(new ArrayList<>(), new ArrayList<>());
     try (PointerScope scope = new PointerScope()) {
-      List<Batch> batches = new ArrayList<>();
-      for (int i = 0; i < settings.accumulate; i++) {
-        batches.add(prefetcher == null ? source.next() : prefetcher.next());
-      }
-      Devices.requireTogether(
-          workload.phases().get(0).optimizer().parameters().get(0), batches.get(0));
+      List<List<Tensor>> batches = nextBatches();
       for (Workload.Phase phase : workload.phases()) {
         ExactOptimizer<?> optimizer = phase.optimizer();
         optimizer.zeroGrad();
         double total = 0;
-        for (Batch batch : batches) {
+        for (List<Tensor> batch : batches) {
           Tensor loss;
           try (Autocast region = precision.autocast(deviceType)) {
             loss = phase.loss().apply(batch);
@@ -118,6 +115,17 @@ class Trainer implements AutoCloseable {
     return result;
   }
 
+  /** Those of one step. They join its scope. */
+  List<List<Tensor>> nextBatches() {
+    List<List<Tensor>> batches = new ArrayList<>();
+    for (int i = 0; i < settings.accumulate; i++) {
+      Batch batch = prefetcher == null ? source.next() : prefetcher.next();
+      Devices.requireTogether(workload.phases().get(0).optimizer().parameters().get(0), batch);
+      batches.add(List.of(batch.inputs(), batch.labels()));
+    }
+    return batches;
+  }
+
   /** Only rank 0 writes. */
   void save(Path file) throws IOException {
     if (ranks.rank() == 0) {
@@ -135,9 +143,12 @@ class Trainer implements AutoCloseable {
     if (prefetcher != null) {
       prefetcher.close();
     }
-    source.close();
+    if (source != null) {
+      source.close();
+    }
     ranks.close();
     workload.phases().forEach(phase -> phase.optimizer().close());
+    workload.model().close();
   }
 
   private static GradScaler scalerOf(Settings settings, Precision precision) {

@@ -30,7 +30,7 @@ final class Transformer extends Module {
     Transformer model = new Transformer(width, settings.dropout(0.1));
     model.to(device, false);
     Workload.Phase phase =
-        new Workload.Phase(
+        Workload.Phase.of(
             "loss",
             Workload.adam(model, settings.isFull() ? 3e-4 : 3e-3, Adam.Options.adam(), settings),
             batch -> torch.cross_entropy_loss(model.logits(batch.inputs()), batch.labels()));

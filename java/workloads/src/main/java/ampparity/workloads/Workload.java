@@ -3,6 +3,7 @@ package ampparity.workloads;
 import ampparity.training.Adam;
 import ampparity.training.Batch;
 import ampparity.training.ExactOptimizer;
+import java.io.IOException;
 import java.util.List;
 import java.util.function.Function;
 import java.util.stream.LongStream;
@@ -19,28 +20,32 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * A model with its data, as in python_ref/workloads/workload.py.
  *
  * @param model all the weights, under Python's names
- * @param data all the samples
+ * @param data all the samples, or null if the batches are fed
  * @param batchSize how many make a batch
  * @param phases what one step consists of
  */
 record Workload(Module model, Batch data, long batchSize, List<Phase> phases) {
   /** One loss, and the optimizer that follows it. */
-  record Phase(String name, ExactOptimizer<?> optimizer, Function<Batch, Tensor> loss) {}
-
-  enum Name {
-    MLP,
-    TRANSFORMER,
-    GAN,
-    OPTIMIZERS
+  record Phase(String name, ExactOptimizer<?> optimizer, Function<List<Tensor>, Tensor> loss) {
+    /** For batches of inputs and labels. */
+    static Phase of(String name, ExactOptimizer<?> optimizer, Function<Batch, Tensor> loss) {
+      return new Phase(name, optimizer, batch -> loss.apply(new Batch(batch.get(0), batch.get(1))));
+    }
   }
 
-  static Workload of(Settings settings, Device device) {
+  static Workload of(Settings settings, Device device) throws IOException {
     torch.manual_seed(settings.seed);
-    return switch (settings.workload) {
-      case MLP -> Mlp.build(settings, device);
-      case TRANSFORMER -> Transformer.build(settings, device);
-      case GAN -> Gan.build(settings, device);
-      case OPTIMIZERS -> Optimizers.build(settings, device);
+    if (settings.exported != null) {
+      return OwnModel.build(settings.exported);
+    }
+    return switch (settings.workload()) {
+      case "mlp" -> Mlp.build(settings, device);
+      case "transformer" -> Transformer.build(settings, device);
+      case "gan" -> Gan.build(settings, device);
+      case "optimizers" -> Optimizers.build(settings, device);
+      default ->
+          throw new IllegalArgumentException(
+              "There is no such workload. Choose mlp, transformer, gan or optimizers.");
     };
   }
 

@@ -1,0 +1,240 @@
+package ampparity.training;
+
+import ampparity.amp.GradScaler;
+import ampparity.amp.JavaOptimizer;
+import com.google.gson.Gson;
+import java.io.IOException;
+import java.io.Writer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayDeque;
+import java.util.ArrayList;
+import java.util.Arrays;
+import java.util.Deque;
+import java.util.HashSet;
+import java.util.LinkedHashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
+import org.bytedeco.javacpp.BytePointer;
+import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Module;
+import org.bytedeco.pytorch.Node;
+import org.bytedeco.pytorch.Optimizer;
+import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
+
+/**
+ * Writes a trace of a training run, which {@code amp-parity compare} holds to Python's. Make it
+ * before the first step, and call {@code record} at the end of each.
+ *
+ * <pre>{@code
+ * try (Recorder recorder = new Recorder(file, model, List.of(optimizer), scaler)) {
+ *   // In each step, after scaler.update() and before the gradients are cleared:
+ *   recorder.record(loss);
+ * }
+ * }</pre>
+ */
+public final class Recorder implements AutoCloseable {
+  private static final Gson GSON = new Gson();
+  private static final int MOST_NODES = 64;
+
+  private final Writer out;
+  private final Module model;
+  private final List<Watched> optimizers;
+  private final GradScaler scaler;
+  private final Map<String, Summary> inputs = new LinkedHashMap<>();
+  private final Map<String, Summary> noted = new LinkedHashMap<>();
+  private long step;
+  private int every = 1;
+
+  /**
+   * Starts a new file with the model's present weights.
+   *
+   * @param optimizers each is one of libtorch's, or a {@link JavaOptimizer} such as ours
+   */
+  public Recorder(Path file, Module model, List<?> optimizers, GradScaler scaler)
+      throws IOException {
+    this(open(file), model, optimizers, scaler, 0);
+  }
+
+  /**
+   * The same, for any writer, which it then closes.
+   *
+   * @param step how many are done already, in a run that resumes
+   */
+  public Recorder(Writer out, Module model, List<?> optimizers, GradScaler scaler, long step)
+      throws IOException {
+    this.out = out;
+    this.model = model;
+    this.scaler = scaler;
+    this.optimizers = optimizers.stream().map(Watched::new).toList();
+    this.step = step;
+    try (PointerScope scope = new PointerScope()) {
+      write(header());
+      Map<String, Object> line = state();
+      addTensors(line, false);
+      write(line);
+    }
+  }
+
+  /** Records the model's tensors only at every so many steps. Returns this recorder. */
+  public Recorder every(int steps) {
+    if (steps < 1) {
+      throw new IllegalArgumentException("every must be at least 1, not " + steps);
+    }
+    every = steps;
+    return this;
+  }
+
+  /** Adds the inputs of this step. */
+  public void inputs(Tensor... batch) {
+    for (Tensor tensor : batch) {
+      inputs.put(Integer.toString(inputs.size()), Summary.of(tensor));
+    }
+  }
+
+  /** Adds any tensor to this step. A name that comes again gets a number. */
+  public void note(String name, Tensor tensor) {
+    noted.put(noted.containsKey(name) ? name + " #" + noted.size() : name, Summary.of(tensor));
+  }
+
+  /** Ends the step. Call it after {@code scaler.update()}, before the gradients are cleared. */
+  public void record(Tensor loss, Tensor... more) throws IOException {
+    List<Double> losses = new ArrayList<>(List.of(loss.item_double()));
+    Arrays.stream(more).forEach(other -> losses.add(other.item_double()));
+    record(losses, precisionOf(loss));
+  }
+
+  /** The same with numbers, from which {@code compare} cannot tell whether autocast was on. */
+  public void record(double... losses) throws IOException {
+    record(Arrays.stream(losses).boxed().toList(), null);
+  }
+
+  private void record(List<Double> losses, String precision) throws IOException {
+    try (PointerScope scope = new PointerScope()) {
+      step++;
+      Map<String, Object> line = state();
+      line.put("losses", losses.stream().map(Summary::number).toList());
+      List<Double> rates = new ArrayList<>();
+      line.put("skipped", optimizers.stream().map(one -> !one.hasStepped(rates)).toList());
+      line.put("rates", rates.stream().map(Summary::number).toList());
+      line.put("precision", precision);
+      line.put("inputs", inputs);
+      line.put("tensors", noted);
+      if (step % every == 0) {
+        addTensors(line, true);
+      }
+      write(line);
+    }
+    inputs.clear();
+    noted.clear();
+  }
+
+  @Override
+  public void close() throws IOException {
+    out.close();
+  }
+
+  private static Writer open(Path file) throws IOException {
+    Files.createDirectories(file.toAbsolutePath().getParent());
+    return Files.newBufferedWriter(file);
+  }
+
+  private static Map<String, Object> header() {
+    BytePointer config = torch.show_config();
+    Matcher version = Pattern.compile("TORCH_VERSION=([^,+]+)").matcher(config.getString());
+    Map<String, Object> header = new LinkedHashMap<>(Map.of("format", "amp-parity-trace"));
+    header.put("version", 1);
+    header.put("libtorch", version.find() ? version.group(1) : null);
+    header.put("build", Summary.digest(sha -> sha.update(config.getStringBytes())));
+    header.put("threads", torch.get_num_threads());
+    return header;
+  }
+
+  private Map<String, Object> state() {
+    Map<String, Object> line = new LinkedHashMap<>(Map.of("step", step));
+    line.put("scale", Summary.number(scaler.getScale()));
+    line.put("random", Summary.digest(torch.getDefaultCPUGenerator().get_state()));
+    return line;
+  }
+
+  private void addTensors(Map<String, Object> line, boolean withGradients) {
+    Set<Long> seen = new HashSet<>();
+    Map<String, Tensor> parameters = NamedTensors.distinct(model.named_parameters(), seen);
+    line.put("parameters", summaries(parameters));
+    line.put("buffers", summaries(NamedTensors.distinct(model.named_buffers(), seen)));
+    if (withGradients) {
+      parameters.replaceAll((name, parameter) -> parameter.grad());
+      line.put("gradients", summaries(parameters));
+    }
+  }
+
+  private static Map<String, Summary> summaries(Map<String, Tensor> tensors) {
+    tensors.values().removeIf(tensor -> !tensor.defined());
+    Map<String, Summary> summaries = new LinkedHashMap<>();
+    tensors.forEach((name, tensor) -> summaries.put(name, Summary.of(tensor)));
+    return summaries;
+  }
+
+  /** The region is closed by now, but the last operators of the graph still have their dtypes. */
+  private static String precisionOf(Tensor loss) {
+    try (PointerScope scope = new PointerScope()) {
+      Node last = loss.grad_fn();
+      if (last == null) {
+        return null;
+      }
+      Deque<Node> nodes = new ArrayDeque<>(List.of(last));
+      for (int seen = 0; seen < MOST_NODES && !nodes.isEmpty(); seen++) {
+        Node node = nodes.remove();
+        if (node.num_inputs() > 0 && !node.input_metadata(0).was_default_constructed()) {
+          ScalarType dtype = node.input_metadata(0).dtype().toScalarType().intern();
+          if (dtype == ScalarType.Half || dtype == ScalarType.BFloat16) {
+            return dtype == ScalarType.Half ? "float16" : "bfloat16";
+          }
+        }
+        for (int i = 0; i < node.num_outputs(); i++) {
+          if (node.next_edge(i).is_valid()) {
+            nodes.add(node.next_edge(i).function());
+          }
+        }
+      }
+      return "float32";
+    }
+  }
+
+  private void write(Map<String, Object> line) throws IOException {
+    out.write(GSON.toJson(line) + "\n");
+    out.flush(); // so that a killed run leaves all its steps
+  }
+
+  private final class Watched {
+    private final Object optimizer;
+    private long steps;
+
+    Watched(Object optimizer) {
+      if (!(optimizer instanceof Optimizer || optimizer instanceof JavaOptimizer)) {
+        throw new IllegalArgumentException(
+            optimizer + " is no optimizer. Give libtorch's, or a JavaOptimizer.");
+      }
+      this.optimizer = optimizer;
+      steps = optimizer instanceof ExactOptimizer<?> exact ? exact.stepsTaken : 0;
+    }
+
+    /** Ours say so themselves, which also shows a step that went past the scaler. */
+    boolean hasStepped(List<Double> rates) {
+      if (optimizer instanceof ExactOptimizer<?> exact) {
+        boolean hasStepped = exact.stepsTaken != steps;
+        steps = exact.stepsTaken;
+        rates.addAll(hasStepped ? exact.lastRates : List.of());
+        return hasStepped;
+      }
+      return optimizer instanceof Optimizer stock
+          ? !scaler.wasSkipped(stock)
+          : !scaler.wasSkipped((JavaOptimizer) optimizer);
+    }
+  }
+}

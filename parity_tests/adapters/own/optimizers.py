@@ -1,0 +1,55 @@
+"""A user's optimizer in Java's terms."""
+
+from typing import Any
+
+import torch
+
+from parity_tests.adapters.channel import Refusal
+from parity_tests.adapters.own.function import Own
+
+_KINDS = {
+    torch.optim.Adam: "Adam",
+    torch.optim.AdamW: "Adam",
+    torch.optim.SGD: "Sgd",
+    torch.optim.RMSprop: "RmsProp",
+}
+_OPTIONS = (
+    "eps", "weight_decay", "amsgrad", "momentum", "dampening", "nesterov", "alpha", "centered",
+)  # fmt: skip
+_NOT_IN_JAVA = ("maximize", "capturable", "differentiable")
+
+
+def describe(own: Own) -> dict[str, Any]:
+    optimizer, name = own.optimizer, type(own.optimizer).__name__
+    if type(optimizer) not in _KINDS:
+        raise Refusal(f"Java has no optimizer {name}. Use torch's Adam, AdamW, SGD or RMSprop.")
+    kind, groups = _KINDS[type(optimizer)], optimizer.param_groups
+    fused = {bool(group.get("fused")) for group in groups}
+    lacking = [key for key in _NOT_IN_JAVA for group in groups if group.get(key)]
+    lacking += ["fused"] * (len(fused) > 1 or (True in fused and kind != "Adam"))
+    lacking += ["tensor as its lr"] * any(torch.is_tensor(group["lr"]) for group in groups)
+    if lacking:
+        raise Refusal(f"Java's {name} has no {lacking[0]}. Make the optimizer without it.")
+    if any(optimizer.state.values()):
+        raise Refusal("The optimizer has state already. Return a new one, and use --resume.")
+    if isinstance(own.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise Refusal("ReduceLROnPlateau needs a metric. Use a scheduler whose step() takes none.")
+    names = {parameter: name for name, parameter in own.model.named_parameters()}
+    if any(parameter not in names for group in groups for parameter in group["params"]):
+        raise Refusal("The optimizer has a parameter that the model has not. Put it in the model.")
+    return {
+        "kind": kind,
+        "fused": True in fused,
+        "parameters": [[names[parameter] for parameter in group["params"]] for group in groups],
+        "groups": groups_of(optimizer),
+    }
+
+
+def groups_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """A scheduler can move more than the rate."""
+    return [
+        {"lr": float(group["lr"]), "decoupled": group.get("decoupled_weight_decay", False)}
+        | {key: group[key] for key in _OPTIONS if key in group}
+        | dict(zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False))
+        for group in optimizer.param_groups
+    ]

@@ -1,0 +1,42 @@
+"""`amp-parity export`"""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from parity_tests.cli.outputs import require_writable
+from parity_tests.errors import CouldNotRun
+from parity_tests.reports.text import one_line
+from parity_tests.runs.own_model import PATIENCE, load, start_source
+from python_ref.workloads.settings import Precision
+
+
+def export(
+    function: Annotated[
+        str, Argument(metavar="MODULE:FUNCTION", help="It returns (model, optimizer, batches).")
+    ],
+    out: Annotated[Path, Argument(help="The file to write.")],
+    precision: Annotated[
+        Precision, Option(case_sensitive=False, help="The one that Java will run it in.")
+    ] = "fp16",
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Set before the function runs.")] = 0,
+) -> None:
+    """Write a model's graph and weights as one file that Java trains, with eager torch's bits."""
+    require_writable(out)
+    if out.is_file() and out.stat().st_size and not _is_a_model(out):
+        raise CouldNotRun(
+            f"{out} is not an exported model, and would be lost. Choose another path."
+        )
+    with ExitStack() as stack:
+        load(source := start_source(stack), function, seed)
+        source.ask("export", str(out), precision)
+        print(*source.receive(PATIENCE), sep="\n")
+    print(one_line(f"EXPORTED: {function} to {out}, in {precision}, with the bits of eager torch"))
+
+
+def _is_a_model(file: Path) -> bool:
+    with file.open("rb") as opened:
+        header = opened.read(min(int.from_bytes(opened.read(8), "little"), 2**25))
+    return b'"format":"amp-parity-model"' in header
