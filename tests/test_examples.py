@@ -110,7 +110,6 @@ def flax_port(python, folder):
 def test_flax_differs_from_torch(flax_python, tmp_path):
     report = check(*flax_port(flax_python, FLAX), cwd=tmp_path, status=1)
     assert causes(report) == {
-        "scale-has-no-floor",
         "factors-multiply-in-double",
         "factors-must-be-in-range",
         "growth-needs-equality",

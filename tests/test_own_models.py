@@ -92,7 +92,7 @@ def train(tmp_path_factory):
 @pytest.mark.parametrize(
     "target",
     [
-        "small:lstm", "small:gru", "small:encoder_decoder", "small:channels_last",
+        "small:gru", "small:encoder_decoder", "small:channels_last",
         "small:spectral_norm", "small:arithmetic", "pretrained:llama", "pretrained:vit",
     ],
 )  # fmt: skip
@@ -101,8 +101,9 @@ def test_an_architecture_is_identical(train, target, precision):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("target", ["pretrained:t5", "pretrained:distilbert"])
-def test_a_further_pretrained_model_is_identical(train, target):
+@pytest.mark.parametrize("target", ["small:lstm", "pretrained:t5", "pretrained:distilbert"])
+def test_a_further_model_is_identical_in_fp32(train, target):
+    """In a low precision, eager torch's own LSTM needs a processor with the instructions."""
     train(target, "fp32", steps=3)
 
 

@@ -36,7 +36,9 @@ def build():
 def train():
     torch.set_num_threads(1)
     model, optimizer, batches = build()
-    named = {f"{i}.{j}": tensor for i, batch in enumerate(batches) for j, tensor in enumerate(batch)}
+    named = {
+        f"{i}.{j}": tensor for i, batch in enumerate(batches) for j, tensor in enumerate(batch)
+    }
     save_file(named, "batches.safetensors")
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
     torch.manual_seed(1)  # for dropout

@@ -39,8 +39,10 @@ class Channel:
         """Each request is a list: a method of the target, then its arguments."""
         for request in self._requests:
             method, *arguments = json.loads(request)
-            result = getattr(target, method)(*arguments)
-            self.report(result)
+            try:
+                self.report(getattr(target, method)(*arguments))
+            except Refusal as refusal:
+                self.report(str(refusal), "refusal")
 
 
 def peak_memory() -> int:

@@ -93,6 +93,7 @@ class OwnRun(WatchedRun):
         self._own = own = function.load(self.settings.workload, self.settings.seed)
         self._first_rates = [group["lr"] for group in own.optimizer.param_groups]
         torch.manual_seed(self.settings.seed)  # as Java's starts
+        torch.set_num_threads(self.settings.threads)  # whatever the function has set
         no_data = TensorDataset(torch.empty(0))
         return Workload(own.model, no_data, 0, [Phase("loss", own.optimizer, self._loss)])
 

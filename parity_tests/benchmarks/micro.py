@@ -25,7 +25,7 @@ _Entry = tuple[Job, str, Mapping[str, object]]
 
 
 def measure(device: str) -> Iterator[Ratio]:
-    options = [*launches.jvm_options(), "-Djmh.ignoreLock=true"]
+    options = [*launches.jvm_options(as_users_have_it=True), "-Djmh.ignoreLock=true"]
     with ExitStack() as stack:
         python = stack.enter_context(start_job("torch", launches.adapter("probes.python")))
         java = stack.enter_context(

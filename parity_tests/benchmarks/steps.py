@@ -15,14 +15,16 @@ _JIT_STEPS = 2500  # small steps, for the JVM's compiler
 
 def against_python(device: str) -> Iterator[Ratio]:
     with ExitStack() as stack:
-        java, python = (start_process(kind, stack, "cpu") for kind in ("java", ORACLE))
+        java, python = (
+            start_process(kind, stack, "cpu", is_timed=True) for kind in ("java", ORACLE)
+        )
 
         def both(settings: Settings) -> list[Samples]:
             _start(java, "java", Plan(settings))
             _start(python, ORACLE, Plan(settings))
             if not settings.is_full:
                 java.call("advance", _JIT_STEPS)
-            return _in_turn(java, python)
+            return in_turn(java, python)
 
         for size, precision, target in (("small", "fp16", 0.6), ("full", "fp32", 1.0)):
             for workload in WORKLOADS:
@@ -37,7 +39,7 @@ def against_python(device: str) -> Iterator[Ratio]:
         ours, theirs = both(replace(full_mlp, fused=True))
         yield Ratio(what, ours, "Python, fused", theirs, 1.0)
         _start(python, ORACLE, Plan(full_mlp))
-        ours, theirs = _in_turn(java, python)
+        ours, theirs = in_turn(java, python)
         yield Ratio(what, ours, "Python", theirs, 0.5)
 
 
@@ -66,7 +68,7 @@ def _alone(plan: Plan) -> tuple[Samples, Samples]:
     with ExitStack() as stack:
         java = start_process("java", stack, plan.natives)
         _start(java, "java", plan)
-        return _in_turn(java)[0], Samples([java.call("peak_memory") / 2**20], "MiB")
+        return in_turn(java)[0], Samples([java.call("peak_memory") / 2**20], "MiB")
 
 
 def _start(job: Job, kind: str, plan: Plan) -> None:
@@ -74,7 +76,7 @@ def _start(job: Job, kind: str, plan: Plan) -> None:
     job.receive()
 
 
-def _in_turn(*jobs: Job) -> list[Samples]:
+def in_turn(*jobs: Job) -> list[Samples]:
     """Seconds for a step. A step that takes over a second gets one round and no more warm-up."""
     first = max(job.call("advance", 1) for job in jobs)
     if first > 1 and (second := [job.call("advance", 1) for job in jobs]) and max(second) > 1:

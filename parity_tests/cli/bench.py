@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from parity_tests.benchmarks import checks, micro, steps
+from parity_tests.benchmarks import checks, micro, models, steps
 from parity_tests.benchmarks.results import Results
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import require_writable
@@ -22,8 +22,12 @@ _PARTS = {
 
 def bench(
     only: Annotated[
-        Literal["micro", "steps", "precisions", "checks"] | None,
+        Literal["micro", "steps", "precisions", "models", "checks"] | None,
         Option(case_sensitive=False, help="One part only."),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="MODULE:FUNCTION", help="Time this model too, given as for train."),
     ] = None,
     device: flags.Device = "cpu",
     json: flags.Json = None,
@@ -33,8 +37,9 @@ def bench(
     require_device(device)
     require_writable(json, html)
     results = Results([], device)
-    for part in [only] if only else _PARTS:
-        for ratio in _PARTS[part](results.device):
+    parts = _PARTS | {"models": lambda device: models.measure([models.SAMPLE, *(model or [])])}
+    for part in [only] if only else parts:
+        for ratio in parts[part](results.device):
             print(f"{ratio.what}: {ratio.ratio:.2f} of {ratio.against}", file=sys.stderr)
             results.ratios.append(ratio)
     print(results.text())

@@ -39,8 +39,19 @@ class Causes:
             s for s in (*sighting.suspects, *met) if self._harms.get(s, set()) & sighting.harms
         )
         own = [sighting.cause] if sighting.cause in self._harms else []
+        if sighting.cause is S.LONG_RUN:  # it shows no single call, so any that does says more
+            own += (s for s, harms in self._harms.items() if _kinds(harms) & _kinds(sighting.harms))
         return next(chain(alike, own, (cause for cause in met if cause not in _COMMON)), None)
 
 
-def plainness(sighting: Sighting) -> tuple[int, int]:
-    return len(set(sighting.suspects) - _COMMON), len(sighting.program)
+def _kinds(harms: set[Hashable]) -> set[Hashable]:
+    """Without what the oracle did at the call."""
+    return {harm[0] if isinstance(harm, tuple) else harm for harm in harms}
+
+
+def plainness(sighting: Sighting) -> tuple[bool, int, int]:
+    return (
+        sighting.cause is S.LONG_RUN,
+        len(set(sighting.suspects) - _COMMON),
+        len(sighting.program),
+    )

@@ -67,10 +67,17 @@ def java_arguments(plan: Plan) -> list[str]:
 
 
 def start_process(
-    kind: str, stack: ExitStack, natives: str, name: str = "", environment: Mapping[str, str] = {}
+    kind: str,
+    stack: ExitStack,
+    natives: str,
+    name: str = "",
+    environment: Mapping[str, str] = {},
+    *,
+    is_timed: bool = False,
 ) -> Job:
     if kind == "java":
-        command = launches.adapter("train_java", *launches.jvm_options(device=natives))
+        options = launches.jvm_options(device=natives, as_users_have_it=is_timed)
+        command = launches.adapter("train_java", *options)
     else:
         command = launches.adapter("train_python", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))

@@ -28,21 +28,24 @@ def adapter(name: str, *arguments: str) -> tuple[str, ...]:
     return *module(f"adapters.{name}"), *arguments
 
 
-def jvm_options(classpath: Sequence[str] = (), device: str = "cpu") -> list[str]:
+def jvm_options(
+    classpath: Sequence[str] = (), device: str = "cpu", *, as_users_have_it: bool = False
+) -> list[str]:
     """The JVM's library, then its flags."""
     library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
     cache = cache_folder()
     natives = "natives" if device == "cpu" else "natives-gpu"  # apart, or JavaCPP cross-links them
+    # JavaCPP's limit on the process's memory would count Python's too.
+    tuning = ["-XX:+UseSerialGC", "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0"]
     return [
         str(java_build.java_home() / "lib" / "server" / library),
         f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath(device)])}",
         "--enable-native-access=ALL-UNNAMED",
-        "-XX:+UseSerialGC",
         "-XX:-UsePerfData",
         "-XX:-CreateCoredumpOnCrash",
         f"-XX:ErrorFile={cache / 'jvm-crash.log'}",
         f"-Dorg.bytedeco.javacpp.cachedir={cache / natives}",
-        "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0",  # that limit would count Python's memory too
+        *([] if as_users_have_it else tuning),
     ]
 
 

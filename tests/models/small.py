@@ -58,7 +58,7 @@ def channels_last():
         nn.Upsample(scale_factor=2), nn.ConvTranspose2d(8, 4, 2), nn.GroupNorm(2, 4),
     )  # fmt: skip
     body.to(memory_format=torch.channels_last)
-    return given(body, [3, None, 8], optimizer=torch.optim.SGD, momentum=0.9, nesterov=True)
+    return given(body, [3, 8, 8], optimizer=torch.optim.SGD, momentum=0.9, nesterov=True)
 
 
 def spectral_norm():

@@ -74,7 +74,7 @@ def of_update(scaler: Scaler, scale: float, new_scale: float) -> Iterator[S]:
         yield S.CLEAN_UPDATE
         if scaler.tracker >= scaler.growth_interval:
             yield S.TRACKER_PAST_INTERVAL
-    if 0 < scale < SMALLEST_NORMAL:
+    if 0 < scale < SMALLEST_NORMAL or 0 < new_scale < SMALLEST_NORMAL:
         yield S.SUBNORMAL_SCALE
     if new_scale < 1:
         yield S.UPDATE_BELOW_ONE
