@@ -20,6 +20,7 @@
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <javacpp.version>1.5.13</javacpp.version>
     <pytorch.version>2.10.0-${javacpp.version}</pytorch.version>
+    <openblas.version>0.3.31-${javacpp.version}</openblas.version>
     <junit.version>5.14.4</junit.version>
     <gson.version>2.13.2</gson.version>
   </properties>
@@ -41,7 +42,7 @@
     <dependency>
       <groupId>org.bytedeco</groupId>
       <artifactId>openblas</artifactId>
-      <version>0.3.31-${javacpp.version}</version>
+      <version>${openblas.version}</version>
       <classifier>${javacpp.platform}</classifier>
       <scope>runtime</scope>
     </dependency>
@@ -122,24 +123,48 @@
   </build>
 
   <profiles>
+    <!-- By a property, so that -Dtorch=2.13 also works in a project that depends on ours. -->
+    <profile>
+      <id>torch-2.13</id>
+      <activation><property><name>torch</name><value>2.13</value></property></activation>
+      <properties>
+        <javacpp.version>1.5.14</javacpp.version>
+        <pytorch.version>2.13.0-${javacpp.version}</pytorch.version>
+        <openblas.version>0.3.34-${javacpp.version}</openblas.version>
+      </properties>
+    </profile>
+
+    <!-- Only if no platform is given: in a dependency, these would win over the command line. -->
     <profile>
       <id>linux-x86_64</id>
-      <activation><os><name>linux</name><arch>amd64</arch></os></activation>
+      <activation>
+        <os><name>linux</name><arch>amd64</arch></os>
+        <property><name>!javacpp.platform</name></property>
+      </activation>
       <properties><javacpp.platform>linux-x86_64</javacpp.platform></properties>
     </profile>
     <profile>
       <id>macosx-arm64</id>
-      <activation><os><family>mac</family><arch>aarch64</arch></os></activation>
+      <activation>
+        <os><family>mac</family><arch>aarch64</arch></os>
+        <property><name>!javacpp.platform</name></property>
+      </activation>
       <properties><javacpp.platform>macosx-arm64</javacpp.platform></properties>
     </profile>
     <profile>
       <id>macosx-x86_64</id>
-      <activation><os><family>mac</family><arch>x86_64</arch></os></activation>
+      <activation>
+        <os><family>mac</family><arch>x86_64</arch></os>
+        <property><name>!javacpp.platform</name></property>
+      </activation>
       <properties><javacpp.platform>macosx-x86_64</javacpp.platform></properties>
     </profile>
     <profile>
       <id>windows-x86_64</id>
-      <activation><os><family>windows</family><arch>amd64</arch></os></activation>
+      <activation>
+        <os><family>windows</family><arch>amd64</arch></os>
+        <property><name>!javacpp.platform</name></property>
+      </activation>
       <properties><javacpp.platform>windows-x86_64</javacpp.platform></properties>
     </profile>
 

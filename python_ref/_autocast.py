@@ -44,6 +44,10 @@ class autocast(ContextDecorator):
         self._outside: dict[int, list[Region]] = {}
 
     def __enter__(self) -> Self:
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                "torch.export would drop this region. Use torch.autocast in the model."
+            )
         inside, outside = _read(self._region.device).enter(self._region)
         self._outside.setdefault(threading.get_ident(), []).append(outside)
         _write(inside)

@@ -1,5 +1,6 @@
 """`GradScaler`: the specification applied to real gradients, with ordinary tensor operations."""
 
+import inspect
 import math
 import warnings
 import weakref
@@ -47,7 +48,7 @@ class GradScaler:
         guards = Torch(min_scale, max_scale, hysteresis, max_consecutive_skips)
         self._state = Scaler(
             init_scale, growth_factor, backoff_factor, growth_interval, enabled, profile=guards
-        ).validated()
+        ).validated(takes_nan=torch.__version__ >= "2.11")
         self._skipped: dict[int, Callable[[], object]] = {}
         # The state knows optimizers by id, which stays theirs only while they are alive.
         self._in_use: list[Optimizer] = []
@@ -170,6 +171,8 @@ class GradScaler:
 
     def _step_fused(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         """It reads the scale and the overflow flag from two attributes, and is always called."""
+        if "grad_scaler" in inspect.signature(optimizer.step).parameters:  # the older contract
+            return optimizer.step(*args, **kwargs | {"grad_scaler": self})
         is_scaled = self._state.progress(id(optimizer)).stage is Stage.READY
         if is_scaled:
             self._state = self._state.checked(
@@ -177,7 +180,9 @@ class GradScaler:
             )
             self._in_use.append(optimizer)
         overflow = self._state.progress(id(optimizer)).found is Found.OVERFLOW
-        optimizer.grad_scale = _as_tensor(self._state.scale, self._device) if is_scaled else None
+        own = getattr(optimizer, "grad_scale", None)  # a further divisor, which the loop has set
+        scale = _as_tensor(self._state.scale, self._device)
+        optimizer.grad_scale = scale * (1 if own is None else own) if is_scaled else own
         optimizer.found_inf = _as_tensor(overflow, self._device)
         try:
             return optimizer.step(*args, **kwargs)
@@ -220,7 +225,12 @@ def _stored(gradient: torch.Tensor) -> torch.Tensor:
 
 def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
     found = (p.grad for group in optimizer.param_groups for p in group["params"])
-    return [_stored(gradient) for gradient in found if gradient is not None]
+    # In float16, finite duplicates can overflow once they are summed.
+    return [
+        _stored(g.coalesce() if g.is_sparse and g.dtype == torch.float16 else g)
+        for g in found
+        if g is not None
+    ]
 
 
 def _check_and_multiply(gradients: list[torch.Tensor], factor: float) -> Found:

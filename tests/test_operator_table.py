@@ -30,7 +30,7 @@ def test_the_table_is_current_and_every_operator_with_a_rule_has_a_sample():
     assert derived.returncode == 0, derived.stderr[-1000:]
     assert json.loads(derived.stdout) == json.loads(
         (ROOT / "python_ref/state/operators.json").read_text()
-    ), "Run: python -m parity_tests.adapters.operator_table > python_ref/state/operators.json"
+    ), "Put the output of python -m parity_tests.adapters.operator_table there."
 
 
 def test_the_manual_has_the_numbers():

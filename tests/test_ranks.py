@@ -11,9 +11,22 @@ from contextlib import ExitStack
 
 import pytest
 
-from parity_tests.runs.sides import free_ports, rank_environment
 from tests.support import amp_parity, java_command, run
 from tests.test_train_commands import weights
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def rank_environment(rank, ranks, port):
+    """What torchrun sets. Gloo takes a list of interfaces too."""
+    names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME"
+    return dict(zip(names, map(str, (rank, ranks, "127.0.0.1", port, "lo,lo")), strict=True))
 
 
 @pytest.mark.parametrize("workload", ["mlp", pytest.param("transformer", marks=pytest.mark.long)])

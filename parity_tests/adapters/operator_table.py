@@ -1,4 +1,4 @@
-"""python -m parity_tests.adapters.operator_table > python_ref/state/operators.json
+"""python -m parity_tests.adapters.operator_table: prints python_ref/state/operators.json anew.
 
 Finds each operator's rule by running torch. A spy stands just below autocast and sees the casts,
 so no kernel runs, and CUDA's rules need only fake tensors.
@@ -8,6 +8,7 @@ import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from importlib.resources import files
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from parity_tests.adapters.python import operators
 from parity_tests.protocol.operands import Operand, in_dtypes
 from parity_tests.protocol.operator_samples import SAMPLES
-from python_ref.state.operators import Rule
+from python_ref.state.operators import Rule, rules
 
 
 class _Seen(BaseException):
@@ -48,13 +49,22 @@ def rule_of(operator: str, device: str) -> Rule:
 
 
 def table() -> dict[str, Any]:
-    found: dict[str, Any] = {"torch": torch.__version__.partition("+")[0]}
+    """The present one, with the part of the installed torch made anew."""
+    table: dict[str, Any] = json.loads(
+        files("python_ref.state").joinpath("operators.json").read_bytes()
+    )
+    major, minor = map(int, torch.__version__.split(".")[:2])
     for device in ("cpu", "cuda"):
         if lacking := set(with_a_rule(device)) - SAMPLES.keys():
             raise LookupError(f"Add samples for {sorted(lacking)} to operator_samples.py.")
-        rules = {operator: rule_of(operator, device) for operator in with_a_rule(device)}
-        found[device] = {rule: [name for name in rules if rules[name] is rule] for rule in Rule}
-    return found
+        now = {operator: rule_of(operator, device) for operator in with_a_rule(device)}
+        if (major, minor) == (2, 10):
+            table[device] = {rule: [name for name in now if now[name] is rule] for rule in Rule}
+        else:
+            before = rules(device, f"{major}.{minor - 1}")
+            changes = {n: now.get(n) for n in sorted(now | before) if now.get(n) != before.get(n)}
+            table["later"].setdefault(f"{major}.{minor}", {})[device] = changes
+    return table
 
 
 def _runs_in(operator: str, device: str, first: Any, others: Any) -> torch.dtype:
@@ -78,7 +88,8 @@ def _spying_on(operator: str, device: str) -> Iterator[None]:
 
     name = operator.partition(".")[0]
     # A rule of `norm` goes on to the overload that takes a dtype.
-    overloads = [f"norm.{overload}" for overload in _NORMS] if name == "norm" else [operator]
+    norms = [f"norm.{overload}" for overload in _NORMS if hasattr(torch.ops.aten.norm, overload)]
+    overloads = norms if name == "norm" else [operator]
     with torch.library._scoped_library("aten", "IMPL") as library:
         for overload in overloads:
             library.impl(overload, spy, f"Autograd{device.upper()}")

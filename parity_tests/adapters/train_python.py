@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from safetensors.torch import load_file, save_file
+from torch._C._distributed_c10d import FileStore
 from torch.utils.data import TensorDataset
 
 from parity_tests.adapters.channel import Channel, Refusal, peak_memory, run_child
@@ -31,7 +32,11 @@ class WatchedRun(Trainer):
         self._recorder = Recorder(
             self._trace, self.workload.model, self._optimizers, self.scaler, step=self.steps_done
         )
+        scaler = self.scaler.state_dict()
         return {
+            "scaler": {
+                k.replace("scale", "init_scale"): v for k, v in scaler.items() if k[0] != "_"
+            },
             "step": self.steps_done,
             "position": self.position,
             "phases": [phase.name for phase in self.workload.phases],
@@ -145,7 +150,10 @@ class Runs:
     def start(self, given: dict[str, Any]) -> dict[str, Any]:
         settings = Settings(**given)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            distributed.init_process_group("gloo", timeout=timedelta(seconds=settings.timeout))
+            ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
+            store = FileStore(os.environ["AMP_PARITY_STORE"], ranks)
+            patience = timedelta(seconds=settings.timeout)
+            distributed.init_process_group("gloo", None, patience, ranks, rank, store)
         self._run = (OwnRun if settings.is_own else WatchedRun)(settings, self._amp)
         return self._run.describe()
 

@@ -5,6 +5,7 @@ released, a case keeps its name and its program.
 from parity_tests.cases import (
     arithmetic,
     gradients,
+    later_torch,
     loops,
     memory,
     misuse,
@@ -34,6 +35,7 @@ _AREAS = {
     "misuse": misuse.CASES,
     "regions": regions.CASES,
     "weight cache": weight_cache.CASES,
+    "later torch": later_torch.CASES,
     "operators": operators.CASES,
     "memory": memory.CASES,
     "user reports": reports.CASES,

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 
 import msgspec
 
-from parity_tests.cases.situation import Situation
+from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, Situation
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.features import Feature
@@ -78,6 +78,7 @@ class Case:
     edition = 1
     device: str | None = None  # if it is for only one
     also_needs: frozenset[Feature] = frozenset()
+    is_of_later_torch = False  # if it is about a rule that changed after 2.10
 
     def __init__(self, name: str, *script: Script) -> None:
         self.name = name
@@ -103,6 +104,10 @@ class Case:
     @property
     def needs(self) -> set[Feature]:
         return ops.needs_of(self.program) | self.also_needs
+
+    def holds_in(self, torch_version: str) -> bool:
+        is_later = not torch_version.startswith("2.10.")
+        return CHANGED_AFTER_TORCH_2_10.isdisjoint(self.about) or self.is_of_later_torch == is_later
 
     def with_program(self, program: ops.Program) -> "Case":
         """Without its expectations, which were for the calls that it had."""
@@ -142,9 +147,11 @@ def case(
     *script: Script,
     edition: int = 1,
     also_needs: Feature | None = None,
+    is_of_later_torch: bool = False,
 ) -> Case:
     made = _OurCase(name, *script)
     made.about, made.rule = about if isinstance(about, tuple) else (about,), rule
+    made.is_of_later_torch = is_of_later_torch
     made.edition, made.also_needs = edition, frozenset([also_needs] if also_needs else [])
     return made
 

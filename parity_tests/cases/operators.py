@@ -12,8 +12,9 @@ from python_ref.state.operators import Rule, rules
 
 # Whether it runs in a low precision, or is rejected, depends on the processor.
 BY_PROCESSOR = "mkldnn_rnn_layer"
+_NEWER = ["rms_norm", "linalg_matrix_sqrth"]
 _WITHOUT_A_RULE = [
-    *(name for name in SAMPLES if name not in rules("cpu") | rules("cuda")),
+    *(name for name in SAMPLES if name not in [*rules("cpu"), *rules("cuda"), *_NEWER]),
     *["softmax.int", "log_softmax.int", "layer_norm", "group_norm", "sum", "exp", "log", "mv"],
     *["pow.Tensor_Scalar", "rsqrt", "cumsum", "addcmul", "einsum", "dot", "upsample_nearest2d"],
 ]
@@ -64,6 +65,11 @@ CASES = [
         _WITHOUT_A_RULE,
     ),
     _case(
+        "newer-operators-follow-their-version",
+        "An operator that got its rule after torch 2.10 runs as the table of the installed version says.",
+        _NEWER,
+    ),
+    _case(
         "recurrent-layer-is-cast",
         "oneDNN's recurrent layer gets its inputs in low precision, whether or not the processor can run it so.",
         [BY_PROCESSOR],
@@ -71,7 +77,7 @@ CASES = [
     _case(
         "cuda-operators-follow-the-table",
         "In a CUDA region, each operator runs in the precision that CUDA's table gives it.",
-        [*rules("cuda"), *(name for name in _WITHOUT_A_RULE if name not in rules("cuda"))],
+        [*rules("cuda"), *_NEWER, *(name for name in _WITHOUT_A_RULE if name not in rules("cuda"))],
         "cuda",
     ),
 ]

@@ -57,6 +57,17 @@ def _is_a_report(file: Path) -> bool:
     return b"amp-parity" in start and not is_input and start[:1] in b"{<"
 
 
+def require_no_loss(*files: Path | None) -> None:
+    """For files of tensors. A shell pattern easily puts one of the user's in such a place."""
+    for file in filter(None, files):
+        if file.is_file() and file.stat().st_size:
+            with file.open("rb") as opened:
+                if opened.read(9)[8:] != b"{":
+                    raise CouldNotRun(
+                        f"{file} is no safetensors file, and would be lost. Name a new file."
+                    )
+
+
 def require_apart(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
     for read, written in product(filter(None, inputs), filter(None, outputs)):
         if read.exists() and written.exists() and read.samefile(written):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_writable
+from parity_tests.cli.outputs import require_apart, require_no_loss, require_writable
 from parity_tests.errors import CouldNotRun
 from parity_tests.reports.pages import page
 from parity_tests.runs.own_model import OwnModel, start_source
@@ -111,6 +111,9 @@ def train(
         [save / f"{side}.safetensors" for side in ("torch", "reference", "java")] if save else []
     )
     require_writable(json, html, checkpoint, *saved)
+    require_no_loss(checkpoint, *saved)
+    require_apart([resume, weights], [json, html])
+    require_apart([weights], [checkpoint])
     with ExitStack() as stack:
         print("Starting torch, the reference and Java", file=sys.stderr)
         sides = start_sides(ranks, stack, plan.natives)
@@ -119,6 +122,13 @@ def train(
             print(note, file=sys.stderr)
         plan = own.plan if own else plan
         comparison = Comparison(sides, plan, own)
+        if (loaded := comparison.record.plan.settings) != plan.settings:
+            print(
+                f"The scaler is the checkpoint's: a scale of {loaded.init_scale:g}, factors of "
+                f"{loaded.growth_factor:g} and {loaded.backoff_factor:g}, and an interval of "
+                f"{loaded.growth_interval}.",
+                file=sys.stderr,
+            )
         if comparison.record.warning:
             print(f"Warning: {comparison.record.warning}", file=sys.stderr)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -132,6 +142,8 @@ def train(
             comparison.save_weights(save)
         if checkpoint:
             comparison.save_checkpoint(checkpoint, checkpoint_side)
+        if spoiled := ", ".join(comparison.spoiled_buffers()[:12]):
+            print(f"Warning: The run ends with inf or NaN in {spoiled}.", file=sys.stderr)
     if json:
         json.write_bytes(record.as_json())
     if html:

@@ -45,6 +45,7 @@ class Explainer:
     port: str
     launch: Launch
     flags: tuple[str, ...]  # that name the port and the oracle
+    torch_version: str
 
     def divergence(self, sighting: Sighting, cause: Case, is_typical: bool) -> Finding:
         program = sighting.program
@@ -52,7 +53,7 @@ class Explainer:
         said = {self.oracle: want.message, self.port: got.message}
         notes = [f"{name}: {message}" for name, message in said.items() if message]
         if isinstance(last := program[-1], ops.RunOperator):
-            rule = rules(last.device).get(last.operator, "none")
+            rule = rules(last.device, self.torch_version).get(last.operator, "none")
             notes.append(f"The rule of {last.operator} on {last.device} is: {rule}.")
         if not sighting.is_repeatable:
             notes.append(

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
-from parity_tests.cases import CASES, Case
+from parity_tests.cases import CASES, Case, later_torch
 from parity_tests.cases.situation import OF_ANY_CALL, Situation
 from parity_tests.judge.causes import Causes, plainness
 from parity_tests.judge.comparison import Comparison, Difference
@@ -41,7 +41,7 @@ class Grader:
         oracle = lockstep.oracle.subject.launch
         self._explain = Explainer(
             lockstep.oracle.greeting.name, scope.oracle_title, scope.names[port], port.launch,
-            (*port.launch.flags, *(oracle.flags if oracle.is_ours else ())),
+            (*port.launch.flags, *(oracle.flags if oracle.is_ours else ())), scope.torch_version,
         )  # fmt: skip
         self._listed = [name for name in known.entries if name in evidence.cases]
         self._found: dict[Likeness, list[Sighting]] = {}
@@ -141,7 +141,10 @@ class Grader:
         return self._explain.divergence(shortest, self._case_about(shortest), is_typical)
 
     def _case_about(self, shortest: Sighting) -> Case:
-        return self._scope.standard.case_about(shortest, self._causes.of[shortest])
+        case = self._scope.standard.case_about(shortest, self._causes.of[shortest])
+        if case.holds_in(self._scope.torch_version):
+            return case
+        return next(later for later in later_torch.CASES if later.about[0] is case.about[0])
 
     def _shortest_found(self) -> list[Sighting]:
         found = (sighting for samples in self._found.values() for sighting in samples)

@@ -79,6 +79,10 @@ class Scope:
         holds = teaches or not case.expectations
         return case if holds and self.fit.keeps(case.program) else case.with_program(program)
 
+    @property
+    def torch_version(self) -> str:
+        return self._oracle.torch_version or "2.10.0"
+
     def can_run(self, program: ops.Program) -> bool:
         return ops.needs_of(program) <= self.offers and self.fit.keeps(program)
 
@@ -89,6 +93,8 @@ class Scope:
             return None
         if item.device not in (None, self._device):
             return f"only for {item.device}"
+        if not item.holds_in(self.torch_version):
+            return "for another version of torch"
         if not item.about and not self.fit.keeps(item.program):
             return f"outside this check: {'; '.join(self.fit.limits()) or 'no default settings'}"
         is_more = Feature.AUTOCAST in item.needs or not OF_THE_SCHEDULE.issuperset(item.about)
@@ -147,15 +153,24 @@ class Scope:
             yield Limit({Situation.UPDATE_WITHOUT_STEP}, "no update before every step is made")
         if self._level == "core":
             yield Limit(MISUSE, "core rules only")
-        if _differ(self._oracle.torch_version, "2.10"):
-            yield Limit(CHANGED_AFTER_TORCH_2_10, "without the rules that changed after torch 2.10")
         versions = {port.torch_version for port in self._ports}
+        # A port follows the version that it runs on, and the first if it runs on none.
+        forms = {_form_of(version) for version in (self._oracle.torch_version, *versions)}
+        if len(forms) > 1 or None in forms:
+            yield Limit(CHANGED_AFTER_TORCH_2_10, "without the rules that changed after torch 2.10")
         if others := {v for v in versions if _differ(v, self._oracle.torch_version)}:
             words = f"without the rules that depend on libtorch, since it runs on {max(others)}"
             yield Limit(DEPENDS_ON_LIBTORCH, words)
         if self._device != "cpu":
             words = f"on {self._device}, without shared parameters and bfloat16 gradients"
             yield Limit(UNDEFINED_ON_CUDA, words)
+
+
+def _form_of(version: str) -> str | None:
+    """None for the versions between, on which the rules have not been measured."""
+    if version.startswith(("2.11.", "2.12.")):
+        return None
+    return "later" if _differ(version, "2.10") else "2.10"
 
 
 def _differ(version: str, other: str) -> bool:

@@ -125,6 +125,7 @@ SAMPLES: dict[str, tuple[Argument, ...]] = {
     **_each("quantile nanquantile", _M, _t()),
     **_each("quantile.scalar nanquantile.scalar", _M, 0.5),
     "norm.ScalarOpt_dim": (_M, 2, (0,)), "renorm": (_M, 2, 0, 1), "group_norm": (_M, 1),
+    "rms_norm": (_M, (2,)), "linalg_matrix_sqrth": (_I,),
     "layer_norm": (_M, (2,)), "native_layer_norm": (_M, (2,), None, None, 1e-5),
     # Element by element, and indexing
     **_each(

@@ -8,7 +8,7 @@ import msgspec
 
 from parity_tests.cases import Case, cases_for, memory
 from parity_tests.cases.case import EDITION
-from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, MISUSE
+from parity_tests.cases.situation import MISUSE
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.answers import Observation
@@ -31,11 +31,10 @@ _WITHOUT = {
 def vectors_of(oracle: Oracle) -> dict[str, bytes]:
     """By the name of each file. One step is on each line, so that a change reads well as a diff."""
     version = oracle.greeting.torch_version
-    changed = frozenset() if version.startswith("2.10.") else CHANGED_AFTER_TORCH_2_10
     cases = [
         case
         for case in cases_for("cpu")
-        if changed.isdisjoint(case.about) and case.name not in (*_LEFT_OUT, memory.NO_LEAK.name)
+        if case.holds_in(version) and case.name not in (*_LEFT_OUT, memory.NO_LEAK.name)
     ]
     answers = dict(zip(cases, oracle.recall([case.program for case in cases]), strict=True))
     head = {"format": FORMAT, "version": VERSION, "torch": version, "edition": EDITION}
@@ -44,7 +43,7 @@ def vectors_of(oracle: Oracle) -> dict[str, bytes]:
         more = {
             "without": without,
             "left_out": _LEFT_OUT,
-            **(_tables() if "operators" in file else {}),
+            **(_tables(version) if "operators" in file else {}),
         }
         own = [_vector(case, answers[case], without) for case in cases if _file_of(case) == file]
         files[file] = _with_list(head | more, "cases", own) + b"\n"
@@ -57,10 +56,11 @@ def _file_of(case: Case) -> str:
     return "autocast.json" if Feature.AUTOCAST in case.needs else "scaler.json"
 
 
-def _tables() -> dict[str, object]:
+def _tables(version: str) -> dict[str, object]:
     return {
         device: {
-            rule.value: [o for o, its in rules(device).items() if its is rule] for rule in Rule
+            rule.value: [o for o, its in rules(device, version).items() if its is rule]
+            for rule in Rule
         }
         for device in ("cpu", "cuda")
     }

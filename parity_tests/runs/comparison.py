@@ -1,5 +1,6 @@
 """Steps all sides together, and compares each with torch after every step."""
 
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -38,6 +39,10 @@ class Comparison:
         if plan.on_wheel:
             require_wheel(said["java"], said[ORACLE])
         oracle = said[ORACLE]
+        if plan.settings.resume:  # the file's scaler counts, whatever the flags have said
+            plan = dataclasses.replace(
+                plan, settings=dataclasses.replace(plan.settings, **oracle["scaler"])
+            )
         self.record = Record(
             plan, oracle["torch"].partition("+")[0], oracle["phases"], oracle["step"], list(said)
         )
@@ -98,7 +103,14 @@ class Comparison:
 
     def save_checkpoint(self, file: Path, side_name: str) -> None:
         side = next(side for side in self._sides if side.name == side_name)
-        side.ranks[0].call("checkpoint", str(file))
+        for job in side.ranks:
+            job.ask("checkpoint", str(file))
+        for job in side.ranks:
+            job.receive()
+
+    def spoiled_buffers(self) -> list[str]:
+        buffers = self._runs[ORACLE][0].now.buffers or {}
+        return [name for name, buffer in buffers.items() if not buffer.sum < np.inf]
 
     def _call_all(self, method: str, *arguments: object) -> dict[str, list[Any]]:
         for side in self._sides:

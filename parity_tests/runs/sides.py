@@ -1,9 +1,8 @@
 """Starts the processes that train, and makes sure that they run on what they should."""
 
-import importlib.metadata
 import importlib.util
-import socket
 import sys
+import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -11,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.subjects import launches
+from parity_tests.subjects import java_build, launches
 from parity_tests.subjects.job import Job, start_job
 from python_ref.workloads.settings import Settings
 
 ORACLE = "torch"
-BINDING_VERSION = "2.10.0"
 _AMP_MODULES = {"torch": "torch.amp", "reference": "python_ref"}
 
 
@@ -43,11 +41,12 @@ class Plan:
 
 
 def wheel_libtorch() -> Path:
-    version, found = importlib.metadata.version("torch"), importlib.util.find_spec("torch")
-    if version.partition("+")[0] != BINDING_VERSION or not found or not found.origin:
+    version, found = java_build.installed_torch(), importlib.util.find_spec("torch")
+    if version not in java_build.BINDINGS or not found or not found.origin:
         raise CouldNotRun(
             f"Java cannot run on the libtorch of torch {version}, since the binding is built for "
-            f"{BINDING_VERSION}. Install torch=={BINDING_VERSION}, or measure with --natives maven."
+            f"{' and '.join(java_build.BINDINGS)}. Run `pip install "
+            f"torch=={max(java_build.BINDINGS)}`, or measure with --natives maven."
         )
     return Path(found.origin).parent / "lib"
 
@@ -78,6 +77,7 @@ def start_process(
     if kind == "java":
         options = launches.jvm_options(device=natives, as_users_have_it=is_timed)
         command = launches.adapter("train_java", *options)
+        environment = {**environment, **launches.JAVA_LOCALE}
     else:
         command = launches.adapter("train_python", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))
@@ -96,10 +96,12 @@ def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side
     if ranks > 1:
         kinds["mixed"] = ["java", *[ORACLE] * (ranks - 1)]
     sides = []
-    for (name, members), port in zip(kinds.items(), free_ports(len(kinds)), strict=True):
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    for name, members in kinds.items():
+        store = f"{folder}/{name}"
         titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
         jobs = [
-            start_process(kind, stack, natives, titles[rank], rank_environment(rank, ranks, port))
+            start_process(kind, stack, natives, titles[rank], _rank_environment(rank, ranks, store))
             for rank, kind in enumerate(members)
         ]
         sides.append(Side(name, members, jobs))
@@ -112,28 +114,19 @@ def require_wheel(java: dict[str, Any], python: dict[str, Any]) -> None:
     if java["build"] != python["build"] or loaded - {wheel_libtorch().resolve()}:
         raise CouldNotRun(
             f"Java loaded another libtorch than Python's ({', '.join(map(str, loaded))}), so a "
-            f"difference need not be the port's. Install torch {BINDING_VERSION} from PyPI, clear "
+            "difference need not be the port's. Install torch from PyPI, clear "
             "LD_LIBRARY_PATH, or measure with --natives maven."
         )
 
 
-def rank_environment(rank: int, ranks: int, port: int) -> dict[str, str]:
-    """What torchrun sets, for a run on loopback."""
+def _rank_environment(rank: int, ranks: int, store: str) -> dict[str, str]:
+    """The ranks meet in a file, since torch's TCP store would listen on every interface."""
     return {
         "RANK": str(rank),
         "WORLD_SIZE": str(ranks),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        "AMP_PARITY_STORE": store,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 def _in_java(value: object) -> str:

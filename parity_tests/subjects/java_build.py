@@ -1,6 +1,7 @@
 """Builds the Java sources into a cache folder keyed by their hash, so they are never stale."""
 
 import hashlib
+import importlib.metadata
 import os
 import platform
 import re
@@ -8,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,6 +20,8 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.subjects.cache import cache_folder
 
 _PACKAGE = Path(__file__).parent.parent
+# By the version of libtorch: what makes Maven take that binding.
+BINDINGS: dict[str, list[str]] = {"2.10.0": [], "2.13.0": ["-Dtorch=2.13"]}
 _OLDEST_JDK = 17
 _BUILD_SECONDS = 1800  # a first build downloads about 150 MB
 
@@ -52,8 +56,19 @@ def java_home() -> Path:
     return Path(found["java.home"])
 
 
-def classpath(device: str = "cpu") -> list[str]:
+def installed_torch() -> str:
+    return importlib.metadata.version("torch").partition("+")[0]
+
+
+def binding_for(theirs: Sequence[str] = ()) -> str:
+    """The one that a user's classpath has, or else the nearest to the installed torch."""
+    brought = (v for v in BINDINGS for jar in theirs if Path(jar).name.startswith(f"pytorch-{v}-"))
+    return next(brought, None) or (min if installed_torch().startswith("2.10.") else max)(BINDINGS)
+
+
+def classpath(device: str = "cpu", binding: str | None = None) -> list[str]:
     """Our jars and their dependencies, built first if need be."""
+    profiles = [*BINDINGS[binding or binding_for()], *["-Pcuda"] * (device == "cuda")]
     root = source_root()
     sources = sorted(
         path.relative_to(root)
@@ -61,7 +76,7 @@ def classpath(device: str = "cpu") -> list[str]:
         for path in root.glob(pattern)
         if path.is_file()
     )
-    digest = hashlib.sha256(f"{_platform()} {device}".encode())
+    digest = hashlib.sha256(f"{_platform()} {profiles}".encode())
     for source in sources:
         digest.update(
             f"{source}\0".encode() + hashlib.sha256((root / source).read_bytes()).digest()
@@ -72,7 +87,7 @@ def classpath(device: str = "cpu") -> list[str]:
         # One lock for all builds, since they also share Maven's repository.
         with FileLock(built.parent / "lock"):
             if not _entries(built):
-                _build(root, sources, built, ["-Pcuda"] if device == "cuda" else [])
+                _build(root, sources, built, profiles)
     except OSError as error:
         raise CouldNotRun(
             f"Cannot build the Java port in {built.parent}: {error}. "
@@ -122,7 +137,7 @@ def _run_maven(work: Path, root: Path, profiles: list[str]) -> None:
         raise CouldNotRun(
             "There is no Maven on PATH. Install Maven 3.8 or later, so that mvn runs."
         )
-    size = "600 MB" if profiles else "150 MB"
+    size = "600 MB" if "-Pcuda" in profiles else "150 MB"
     print(f"Building the Java port with Maven (the first build downloads {size})", file=sys.stderr)
     command = [
         maven, "--batch-mode", "--quiet", f"-Djavacpp.platform={_platform()}",

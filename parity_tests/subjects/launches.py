@@ -18,6 +18,9 @@ from parity_tests.subjects.cache import cache_folder
 from parity_tests.subjects.subject import Launch
 from python_ref.state.schedules import Profile, Torch
 
+# In the C locale, a JVM cannot name a file with an accent. Python then takes UTF-8.
+JAVA_LOCALE = {"LC_ALL": "C.UTF-8"} if sys.flags.utf8_mode else {}
+
 
 def module(name: str) -> tuple[str, ...]:
     # -P, so that a user's file in the current folder cannot stand in for one of our imports.
@@ -37,9 +40,10 @@ def jvm_options(
     natives = "natives" if device == "cpu" else "natives-gpu"  # apart, or JavaCPP cross-links them
     # JavaCPP's limit on the process's memory would count Python's too.
     tuning = ["-XX:+UseSerialGC", "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0"]
+    ours = java_build.classpath(device, java_build.binding_for(classpath))
     return [
         str(java_build.java_home() / "lib" / "server" / library),
-        f"-Djava.class.path={os.pathsep.join([*classpath, *java_build.classpath(device)])}",
+        f"-Djava.class.path={os.pathsep.join([*classpath, *ours])}",
         "--enable-native-access=ALL-UNNAMED",
         "-XX:-UsePerfData",
         "-XX:-CreateCoredumpOnCrash",
@@ -81,7 +85,7 @@ def java_port(port_class: str, classpath: str | None = None, device: str = "cpu"
         adapter("jvm", port_class, *options, "-XX:TieredStopAtLevel=1"),
         flags=("--java", port_class, *(["--classpath", classpath] if classpath else [])),
         # What a thread's cache holds counts as in use, which would blame a leak on the next call.
-        environment=(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"),),
+        environment=(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"), *JAVA_LOCALE.items()),
     )
 
 

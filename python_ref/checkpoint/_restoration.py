@@ -1,17 +1,19 @@
 """A load in two phases: the plan, which only reads and finds problems, and then the changes."""
 
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from python_ref.checkpoint import _layout
-from python_ref.checkpoint._file import CheckpointError
+from python_ref.checkpoint import _layout, _weights
+from python_ref.checkpoint._file import CheckpointError, Stored
 from python_ref.state.floats import FLOAT32_MAX
 
 _MOST_NAMED = 12
@@ -19,16 +21,15 @@ _Keys = dict[str, str]  # from the name under a prefix to the name in the file
 
 
 class Restoration:
-    def __init__(self, file: Path, handle: Any) -> None:
-        self._file, self._handle = file, handle
-        self._metadata = handle.metadata() or {}
-        self._is_checkpoint = self._metadata.get("format") == _layout.FORMAT
+    def __init__(self, stored: Stored, rank: int = 0) -> None:
+        self._file, self._stored, self._rank = stored.file, stored, rank
+        self._is_checkpoint = stored.metadata.get("format") == _layout.FORMAT
         self._problems: dict[str, list[str]] = defaultdict(list)
         self._changes: list[Callable[[], object]] = []
-        if self._is_checkpoint and (version := self._metadata.get("version")) != _layout.VERSION:
-            raise CheckpointError(f"{file} has version {version}. Upgrade amp-parity.")
-        if self._is_checkpoint and "crc32" not in self._metadata:
-            raise CheckpointError(f"{file} has lost its checksum. Use an earlier checkpoint.")
+        if self._is_checkpoint and (version := stored.metadata.get("version")) != _layout.VERSION:
+            raise CheckpointError(f"{self._file} has version {version}. Upgrade amp-parity.")
+        has_extras = _layout.EXTRAS in stored.keys
+        self._extras = _layout.read_extras(stored[_layout.EXTRAS]) if has_extras else {}
 
     def of_progress(self, expected: Mapping[str, str]) -> tuple[int, int, dict[str, str]]:
         if not self._is_checkpoint or len(self._under("model.")) == len(self._under("")):
@@ -36,47 +37,94 @@ class Restoration:
                 f"{self._file} holds only weights, so no run can resume from it. "
                 "Load it as weights (--weights)."
             )
-        labels = _stripped(self._metadata, _layout.LABEL)
+        labels = _stripped(self._stored.metadata, _layout.LABEL)
         for key, value in expected.items():
-            if labels.get(key, value) != value:
-                self._problems["other settings"].append(f"{key} is {labels[key]}, not {value}")
+            if labels.get(str(key), str(value)) != str(value):
+                self._problems["other settings"].append(f"{key} is {labels[str(key)]}, not {value}")
         return self._count("progress.step"), self._count("progress.position"), labels
 
     def of_weights(self, model: torch.nn.Module) -> None:
-        weights = model.state_dict()
-        keys = self._under("model." if self._is_checkpoint else "")
-        if keys.keys() != weights.keys():
-            keys, weights = _unwrapped(keys), _unwrapped(weights)
-        for name, weight in weights.items():
-            if (stored := self._take(keys, "", name, weight.shape)) is not None:
-                self._changes.append(partial(weight.copy_, stored))
-        self._reject_rest(keys, "")
+        prefix = "model." if self._is_checkpoint else ""
+        keys, extra = self._under(prefix), _stripped(self._extras.get("weights", {}), prefix)
+        sources, others = _weights.matched([*keys, *extra], model)
+        state = model.state_dict()  # which also carries each module's version
+        for name, present in state.items():
+            if name not in sources:
+                self._problems["missing"].append(name)
+                continue
+            state[name] = (
+                extra[source] if (source := sources[name]) in extra else self._own(keys[source])
+            )
+            if not torch.is_tensor(present) or name.endswith("_extra_state") or is_lazy(present):
+                continue
+            if present.is_meta:
+                self._problems["on the meta device, and in need of to_empty()"].append(name)
+            elif (
+                self._has_shape(name, state[name], present.shape)
+                and present.layout != torch.strided
+            ):
+                state[name] = state[name].to_sparse(layout=present.layout)
+        self._reject(others, "")
+        self._changes.append(partial(model.load_state_dict, state))
 
     def of_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         keys = self._under("optimizer.")
         for index, optimizer in enumerate(optimizers):
-            state_dict: dict[str, Any] = optimizer.state_dict() | {"state": {}}
-            for position, group in enumerate(state_dict["param_groups"]):
-                group["lr"] = self._number(keys, "optimizer.", f"{index}.group.{position}.lr")
+            saved = {"state": {}, "param_groups": []} | self._extras.get("optimizers", {}).get(
+                index, {}
+            )
+            if (kind := saved.pop("kind", None)) not in (None, type(optimizer).__name__):
+                self._problems["other settings"].append(f"optimizer {index} was a {kind}")
+            groups = optimizer.state_dict()["param_groups"]
+            for position, group in enumerate(groups):
+                rate = self._number(keys, "optimizer.", f"{index}.group.{position}.lr")
+                group["lr"] = (
+                    group["lr"].new_tensor(rate) if torch.is_tensor(group.get("lr")) else rate
+                )
+                group |= (*saved["param_groups"][position:], {})[0]
             slots = ((p, group) for group in optimizer.param_groups for p in group["params"])
-            for position, (parameter, group) in enumerate(slots):
-                prefix = f"{index}.state.{position}."
-                names = _state_names(optimizer, group)
-                if names is None:
-                    names = list(_stripped(keys, prefix))
-                # A parameter that was never stepped has no state; any other has all of it.
-                if any(prefix + name in keys for name in names):
-                    shapes = {name: () if name == "step" else parameter.shape for name in names}
-                    state_dict["state"][position] = {
-                        name: self._take(keys, "optimizer.", prefix + name, shape)
-                        for name, shape in shapes.items()
-                    }
-            self._changes.append(partial(_load_optimizer, optimizer, state_dict))
-        self._reject_rest(keys, "optimizer.")
+            for position, slot in enumerate(slots):
+                state = self._state_of(optimizer, *slot, keys, f"{index}.state.{position}.")
+                if state := state | saved["state"].get(position, {}):
+                    saved["state"][position] = state
+            self._changes.append(
+                partial(_load_optimizer, optimizer, saved | {"param_groups": groups})
+            )
+        self._reject(keys, "optimizer.")
+
+    def _state_of(
+        self, optimizer: Optimizer, parameter: Tensor, group: Any, keys: _Keys, prefix: str
+    ) -> dict[str, Any]:
+        names = _state_names(optimizer, group)
+        if names is None:
+            return {n: self._take(keys, "optimizer.", prefix + n) for n in _stripped(keys, prefix)}
+        # A parameter that was never stepped has no state; any other has all of it.
+        shape = None if is_lazy(parameter) else parameter.shape
+        return {
+            name: self._take(keys, "optimizer.", prefix + name, () if name == "step" else shape)
+            for name in (names if any(prefix + name in keys for name in names) else ())
+        }
+
+    def of_schedulers(self, schedulers: Sequence[Any]) -> None:
+        saved = self._extras.get("schedulers", [])
+        if saved and not schedulers:
+            warnings.warn(
+                f"{self._file} has a scheduler that is not loaded. Give Checkpoint its schedulers.",
+                stacklevel=3,
+            )
+        elif len(saved) != len(schedulers):
+            self._problems["missing"].append(
+                f"schedulers: it has {len(saved)} of {len(schedulers)}"
+            )
+        for index, (scheduler, state) in enumerate(zip(schedulers, saved, strict=False)):
+            public = (key for key in state.keys() ^ scheduler.state_dict().keys() if key[0] != "_")
+            if next(public, None) not in (None, "verbose"):  # which older versions of torch had
+                self._problems["other settings"].append(f"scheduler {index} was of another kind")
+            self._changes.append(partial(scheduler.load_state_dict, state))
 
     def of_scaler(self, scaler: Any) -> None:
         keys = self._under("scaler.")
-        if not scaler.is_enabled():
+        if scaler is None or not scaler.is_enabled():
             return
         if not keys:
             self._problems["missing"].append(
@@ -96,8 +144,8 @@ class Restoration:
 
     def of_generators(self, generators: Mapping[str, torch.Generator]) -> None:
         for key, generator in generators.items():
-            if key in self._under(""):
-                state = self._handle.get_tensor(key)
+            if key in self._stored.keys:
+                state = self._own(key)
                 try:
                     generator.clone_state().set_state(state)  # a trial, on a copy
                 except (RuntimeError, TypeError):
@@ -118,22 +166,26 @@ class Restoration:
             change()
 
     def _under(self, prefix: str) -> _Keys:
-        names = self._handle.keys()
-        return _stripped({name: name for name in names}, prefix)
+        return _stripped({key: key for key in self._stored.keys if key != _layout.EXTRAS}, prefix)
+
+    def _own(self, key: str) -> Tensor:
+        """This rank's, if the file has one for it."""
+        own = f"rank.{self._rank}.{key}"
+        return self._stored[own if own in self._stored.keys else key]
 
     def _take(
-        self, keys: _Keys, prefix: str, name: str, shape: Sequence[int]
-    ) -> torch.Tensor | None:
+        self, keys: _Keys, prefix: str, name: str, shape: Sequence[int] | None = None
+    ) -> Tensor | None:
         if name not in keys:
             self._problems["missing"].append(prefix + name)
             return None
-        stored: torch.Tensor = self._handle.get_tensor(keys.pop(name))
+        stored = self._stored[keys.pop(name)]
+        return stored if shape is None or self._has_shape(prefix + name, stored, shape) else None
+
+    def _has_shape(self, name: str, stored: Tensor, shape: Sequence[int]) -> bool:
         if stored.shape != tuple(shape):
-            self._problems["misshapen"].append(
-                f"{prefix}{name} is {[*stored.shape]}, not {[*shape]}"
-            )
-            return None
-        return stored
+            self._problems["misshapen"].append(f"{name} is {[*stored.shape]}, not {[*shape]}")
+        return stored.shape == tuple(shape)
 
     def _number(self, keys: _Keys, prefix: str, name: str) -> float:
         stored = self._take(keys, prefix, name, ())
@@ -148,24 +200,42 @@ class Restoration:
             return 0
         return int(count)
 
-    def _reject_rest(self, keys: _Keys, prefix: str) -> None:
-        for name in keys:
+    def _reject(self, names: Iterable[str], prefix: str) -> None:
+        for name in names:
             self._problems["unexpected"].append(prefix + name)
 
 
 def _load_optimizer(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    # It would keep these very tensors, which are views of the file. So they are copied, and the
-    # old state is dropped first to make room.
-    optimizer.state.clear()
-    for state in state_dict["state"].values():
-        state.update({name: tensor.clone() for name, tensor in state.items()})
+    optimizer.state.clear()  # first, to make room
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    states = [state_dict["state"].get(position, {}) for position in range(len(parameters))]
+    for parameter, state in zip(parameters, states, strict=True):
+        state |= {name: _copied(value, parameter) for name, value in state.items()}
     optimizer.load_state_dict(state_dict)
+    # It has cast all state to the parameter's dtype, though some keep their numbers in float32.
+    for parameter, state in zip(parameters, states, strict=True):
+        for name in state.keys() & {"mu_product", "eta", "mu"}:
+            loaded = optimizer.state[parameter]
+            loaded[name] = (
+                state[name].to(loaded[name].device)
+                if torch.is_tensor(state[name])
+                else loaded[name]
+            )
+
+
+def _copied(value: Any, parameter: Tensor) -> Any:
+    """Out of the file, and into the parameter's memory format, which a fused kernel relies on."""
+    if not torch.is_tensor(value) or value.layout != torch.strided:
+        return value
+    if value.shape != parameter.shape or not value.dim():
+        return value.clone()
+    return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
 
 
 def _state_names(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str] | None:
     """What a stepped parameter has, or None for a kind of optimizer that Java lacks."""
     velocity = ["momentum_buffer"] * bool(group.get("momentum"))
-    match optimizer:
+    match optimizer if type(optimizer) in _layout.IN_JAVA else None:
         case torch.optim.Adam():  # and AdamW
             return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
         case torch.optim.RMSprop():
@@ -177,11 +247,3 @@ def _state_names(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str] | 
 
 def _stripped(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(prefix): item for key, item in named.items() if key.startswith(prefix)}
-
-
-def _unwrapped(named: dict[str, Any]) -> dict[str, Any]:
-    """Without the prefixes that data-parallel and compiled models put before every key."""
-    for wrapper in ("module.", "_orig_mod."):
-        if named and len(inner := _stripped(named, wrapper)) == len(named):
-            return _unwrapped(inner)
-    return named

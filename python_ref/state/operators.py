@@ -1,10 +1,12 @@
-"""What autocast does to each operator. operators.json has the lists, as torch gave them.
+"""What autocast does to each operator. operators.json has the lists, as torch 2.10 gave them,
+and what each later version has changed.
 
 Only inputs in float32, float16 and bfloat16 are cast, and only on the region's device. An operator
 with no rule gets its inputs as they are.
 """
 
 import json
+import re
 from enum import StrEnum
 from functools import cache
 from importlib.resources import files
@@ -18,7 +20,15 @@ class Rule(StrEnum):
 
 
 @cache
-def rules(device: str) -> dict[str, Rule]:
-    """By libtorch's name of each operator that has one."""
-    lists = json.loads(files(__package__).joinpath("operators.json").read_bytes())[device]
-    return {operator: Rule(rule) for rule, operators in lists.items() for operator in operators}
+def rules(device: str, torch_version: str = "2.10") -> dict[str, Rule]:
+    """By libtorch's name of each operator that has one, in the last version that was measured."""
+    table = json.loads(files(__package__).joinpath("operators.json").read_bytes())
+    found = {operator: rule for rule, operators in table[device].items() for operator in operators}
+    for version, changes in table["later"].items():
+        if _minor(version) <= _minor(torch_version):
+            found |= changes[device]
+    return {operator: Rule(rule) for operator, rule in found.items() if rule}
+
+
+def _minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]

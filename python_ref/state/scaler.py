@@ -58,13 +58,13 @@ class Scaler:
     has_given_up: bool = False  # at the last update
     skips: Skips = field(default_factory=Skips)
 
-    def validated(self) -> Self:
-        """Only construction checks the factors; setters and loads take any."""
+    def validated(self, takes_nan: bool = False) -> Self:
+        """Only construction checks the factors. After 2.10, torch's test lets NaN through."""
         if not self.enabled:
             return replace(self, scale=1.0)
-        if not self.growth_factor > 1:
+        if self.growth_factor <= 1 or (math.isnan(self.growth_factor) and not takes_nan):
             raise AssertionError(f"growth_factor must be above 1, not {self.growth_factor}.")
-        if not self.backoff_factor < 1:
+        if self.backoff_factor >= 1 or (math.isnan(self.backoff_factor) and not takes_nan):
             raise AssertionError(f"backoff_factor must be below 1, not {self.backoff_factor}.")
         lowest, highest = float32(self.profile.min_scale), float32(self.profile.max_scale)
         if not lowest <= highest or float32(self.scale) < lowest or float32(self.scale) > highest:

@@ -60,7 +60,10 @@ class Trainer:
             enabled=settings.precision == "fp16",
         )
         self._checkpoint = Checkpoint(
-            workload.model, [phase.optimizer for phase in workload.phases], self.scaler
+            workload.model,
+            [phase.optimizer for phase in workload.phases],
+            self.scaler,
+            all_ranks=True,
         )
         if settings.weights:
             load_weights(settings.weights, workload.model)
@@ -127,10 +130,8 @@ class Trainer:
             gradient.div_(self.ranks)
 
     def save(self, file: str) -> None:
-        if self.rank == 0:
-            self._checkpoint.save(
-                file, Progress(self.steps_done, self.position, self.settings.labels)
-            )
+        """Every rank calls it."""
+        self._checkpoint.save(file, Progress(self.steps_done, self.position, self.settings.labels))
 
     def _note_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
         """torch's scaler does not say. A fused optimizer is called either way, with a flag."""

@@ -352,8 +352,12 @@ public final class GradScaler {
      * @throws IllegalArgumentException if it is enabled and a setting is out of range
      */
     public GradScaler build() {
-      require(growthFactor > 1, "growthFactor must be above 1, not " + growthFactor);
-      require(backoffFactor < 1, "backoffFactor must be below 1, not " + backoffFactor);
+      require(
+          growthFactor > 1 || slipsThrough(growthFactor),
+          "growthFactor must be above 1, not " + growthFactor);
+      require(
+          backoffFactor < 1 || slipsThrough(backoffFactor),
+          "backoffFactor must be below 1, not " + backoffFactor);
       require(
           minScale <= maxScale && !((float) initScale < minScale || (float) initScale > maxScale),
           "initScale must lie between minScale and maxScale");
@@ -365,6 +369,11 @@ public final class GradScaler {
           new Schedule(
               new State(enabled ? initScale : 1, growthFactor, backoffFactor, growthInterval, 0),
               new Schedule.Guards(minScale, maxScale, hysteresis, maxConsecutiveSkips)));
+    }
+
+    /** After 2.10, torch's test of the factors lets NaN through. */
+    private static boolean slipsThrough(double factor) {
+      return Double.isNaN(factor) && !Kernels.isLibtorch210();
     }
 
     private void require(boolean holds, String rule) {

@@ -6,7 +6,9 @@ import java.io.UncheckedIOException;
 import java.lang.ref.Reference;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
+import java.util.HashSet;
 import java.util.List;
+import java.util.Set;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.CompilationUnit;
 import org.bytedeco.pytorch.Function;
@@ -45,6 +47,12 @@ final class Kernels {
     }
   }
 
+  static boolean isLibtorch210() {
+    try (PointerScope scope = new PointerScope()) {
+      return torch.show_config().getString().contains("TORCH_VERSION=2.10.");
+    }
+  }
+
   static Found unscale(Target target, float inverseScale) {
     return run(UNSCALE, target, inverseScale);
   }
@@ -57,10 +65,12 @@ final class Kernels {
   static List<String> overflowedParameters(Module model) {
     try (PointerScope scope = new PointerScope()) {
       List<String> names = new ArrayList<>();
+      Set<Long> seen = new HashSet<>();
       StringTensorDict parameters = model.named_parameters();
       for (long i = 0; i < parameters.size(); i++) {
         Tensor gradient = parameters.get(i).value().grad();
         if (gradient.defined()
+            && seen.add(gradient.unsafeGetTensorImpl().address())
             && !(gradient.is_sparse() ? gradient._values() : gradient)
                 .isfinite()
                 .all()

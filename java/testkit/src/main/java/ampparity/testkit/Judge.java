@@ -117,7 +117,8 @@ final class Judge {
 
   private static boolean dependsOnLibtorch(Vectors.Case named) {
     return named.needs().contains("operators")
-        || named.name().equals("cast-under-no-grad-is-cached");
+        || List.of("cast-under-no-grad-is-cached", "nan-factors-are-rejected")
+            .contains(named.name());
   }
 
   private static String minor(String version) {

@@ -3,11 +3,14 @@ package ampparity.training;
 import ampparity.amp.GradScaler;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.time.Duration;
 import java.util.HashMap;
+import java.util.HashSet;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Set;
 import java.util.TreeMap;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Generator;
@@ -48,9 +51,23 @@ public final class Checkpoint {
   private final Module model;
   private final List<ExactOptimizer<?>> optimizers;
   private final GradScaler scaler;
+  private final DataParallel ranks;
 
   /** Of these parts, and of libtorch's default random generator. */
   public Checkpoint(Module model, List<? extends ExactOptimizer<?>> optimizers, GradScaler scaler) {
+    this(model, optimizers, scaler, DataParallel.join(Map.of(), Duration.ZERO));
+  }
+
+  /**
+   * For a data-parallel run. Every rank calls {@link #save}, and each gets its own random state and
+   * buffers back. Rank 0 writes the file.
+   */
+  public Checkpoint(
+      Module model,
+      List<? extends ExactOptimizer<?>> optimizers,
+      GradScaler scaler,
+      DataParallel ranks) {
+    this.ranks = Objects.requireNonNull(ranks, "ranks");
     this.model = Objects.requireNonNull(model, "model");
     this.optimizers = List.copyOf(optimizers);
     this.scaler = Objects.requireNonNull(scaler, "scaler");
@@ -76,10 +93,21 @@ public final class Checkpoint {
       }
       tensors.put("progress.step", whole(progress.step()));
       tensors.put("progress.position", whole(progress.position()));
-      generatorsOf(model).forEach((name, generator) -> tensors.put(name, generator.get_state()));
+      warnOfSpoiledBuffers(model, file);
+      Map<String, Tensor> own = new TreeMap<>();
+      buffersOf(model).forEach((name, buffer) -> own.put("model." + name, buffer));
+      generatorsOf(model).forEach((name, generator) -> own.put(name, generator.get_state()));
+      tensors.putAll(own);
+      for (Map.Entry<String, Tensor> named : own.entrySet()) {
+        ranks
+            .ofTheOthers(named.getValue())
+            .forEach((rank, tensor) -> tensors.put("rank." + rank + "." + named.getKey(), tensor));
+      }
       Map<String, String> metadata = new HashMap<>(Map.of("format", FORMAT, "version", VERSION));
       progress.labels().forEach((key, value) -> metadata.put(LABEL + key, value));
-      SafetensorsWriter.write(file, tensors, metadata);
+      if (ranks.rank() == 0) {
+        SafetensorsWriter.write(file, tensors, metadata);
+      }
     }
   }
 
@@ -91,8 +119,8 @@ public final class Checkpoint {
    */
   public Progress load(Path file, Map<String, String> labels) throws IOException {
     try (PointerScope scope = new PointerScope();
-        SafetensorsReader reader = SafetensorsReader.open(file)) {
-      Restoration restoration = new Restoration(file, reader);
+        Shards reader = Shards.open(file)) {
+      Restoration restoration = new Restoration(file, reader, ranks.rank());
       Progress progress = restoration.ofProgress(labels);
       restoration.ofWeights(weightsOf(model));
       restoration.ofOptimizers(optimizers);
@@ -106,17 +134,19 @@ public final class Checkpoint {
   /** Writes only the parameters and buffers, under their own names. */
   public static void saveWeights(Path file, Module model) throws IOException {
     try (PointerScope scope = new PointerScope()) {
+      warnOfSpoiledBuffers(model, file);
       SafetensorsWriter.write(file, weightsOf(model), Map.of("format", "pt"));
     }
   }
 
   /**
-   * Loads only the parameters and buffers, from a checkpoint or any safetensors file of weights.
+   * Loads only the parameters and buffers, from a checkpoint, any safetensors file of weights, or
+   * an index of shards.
    */
   public static void loadWeights(Path file, Module model) throws IOException {
     try (PointerScope scope = new PointerScope();
-        SafetensorsReader reader = SafetensorsReader.open(file)) {
-      Restoration restoration = new Restoration(file, reader);
+        Shards reader = Shards.open(file)) {
+      Restoration restoration = new Restoration(file, reader, 0);
       restoration.ofWeights(weightsOf(model));
       restoration.carryOut();
     }
@@ -141,6 +171,36 @@ public final class Checkpoint {
       weights.keySet().removeAll(exported.unsavedBuffers);
     }
     return weights;
+  }
+
+  private static Map<String, Tensor> buffersOf(Module model) {
+    Set<Long> parameters = new HashSet<>();
+    NamedTensors.distinct(model.named_parameters(), parameters);
+    Map<String, Tensor> buffers = weightsOf(model);
+    buffers.values().removeIf(tensor -> parameters.contains(NamedTensors.identity(tensor)));
+    return buffers;
+  }
+
+  /** A mask may hold -inf on purpose. */
+  private static void warnOfSpoiledBuffers(Module model, Path file) {
+    Map<String, Tensor> spoiled = buffersOf(model);
+    Scalar infinity = new Scalar(Double.POSITIVE_INFINITY);
+    spoiled
+        .values()
+        .removeIf(
+            b ->
+                !b.is_floating_point()
+                    || b.to_dense().to(ScalarType.Double).lt(infinity).all().item_bool());
+    if (!spoiled.isEmpty()) {
+      System.getLogger(Checkpoint.class.getName())
+          .log(
+              System.Logger.Level.WARNING,
+              file
+                  + " is saved with inf or NaN in "
+                  + spoiled.keySet()
+                  + ". A skipped step does not undo what an overflow did to a buffer, so keep an"
+                  + " earlier checkpoint.");
+    }
   }
 
   private static Map<String, Generator> generatorsOf(Module model) {

@@ -15,6 +15,7 @@ import java.util.zip.CRC32;
  */
 final class Checksum {
   static final String KEY = "crc32";
+  static final String WRITER = "amp-parity";
   static final String BLANK = "00000000";
 
   private static final Pattern FIELD = Pattern.compile("\"crc32\":\"([0-9a-f]{8})\"");

@@ -1,13 +1,17 @@
 package ampparity.training;
 
 import java.lang.ref.Reference;
+import java.nio.charset.StandardCharsets;
 import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.TreeMap;
+import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.javacpp.SizeTPointer;
 import org.bytedeco.javacpp.chrono.Milliseconds;
+import org.bytedeco.pytorch.FileStore;
 import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.PrefixStore;
 import org.bytedeco.pytorch.ProcessGroupGloo;
@@ -18,6 +22,8 @@ import org.bytedeco.pytorch.TCPStoreOptions;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.Work;
+import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
  * One rank of a data-parallel run, on libtorch's Gloo process group. Python ranks that call {@code
@@ -44,6 +50,9 @@ public final class DataParallel implements AutoCloseable {
    * Joins the run that {@code torchrun}'s variables describe: RANK, WORLD_SIZE, MASTER_ADDR and
    * MASTER_PORT, and GLOO_SOCKET_IFNAME if it is set. Without WORLD_SIZE, this is the only rank.
    *
+   * <p>With AMP_PARITY_STORE, the ranks meet in that new file in the place of a TCP store, which
+   * would listen on every interface.
+   *
    * @param environment usually {@code System.getenv()}
    * @param timeout how long to wait for the others, now and in each exchange
    */
@@ -54,35 +63,43 @@ public final class DataParallel implements AutoCloseable {
       return new DataParallel(0, 1, null, List.of());
     }
     int rank = number(environment, "RANK", 0, size - 1);
-    int port = number(environment, "MASTER_PORT", 1, 65535);
-    String host = text(environment, "MASTER_ADDR");
+    String file = environment.get("AMP_PARITY_STORE");
+    int port = file == null ? number(environment, "MASTER_PORT", 1, 65535) : 0;
+    String host = file == null ? text(environment, "MASTER_ADDR") : null;
     try (PointerScope scope = new PointerScope()) {
       Milliseconds patience = new Milliseconds(timeout.toMillis());
-      boolean agentServes = "True".equals(environment.get("TORCHELASTIC_USE_AGENT_STORE"));
-      TCPStoreOptions meeting = new TCPStoreOptions().port((short) port).timeout(patience);
-      meeting.isServer(rank == 0 && !agentServes).useLibUV(false);
-      meeting.numWorkers(new SizeTPointer(1).put(size));
-      Store store = new TCPStore(host, meeting);
+      Store store;
+      if (file == null) {
+        boolean agentServes = "True".equals(environment.get("TORCHELASTIC_USE_AGENT_STORE"));
+        TCPStoreOptions meeting = new TCPStoreOptions().port((short) port).timeout(patience);
+        meeting.isServer(rank == 0 && !agentServes).useLibUV(false);
+        store = new TCPStore(host, meeting.numWorkers(new SizeTPointer(1).put(size)));
+      } else {
+        store = new FileStore(new BytePointer(file, StandardCharsets.UTF_8), size);
+        store.setTimeout(patience);
+      }
       List<Store> stores = new ArrayList<>(List.of(store));
-      for (String prefix : List.of("default_pg", "0/", "cpu/")) { // as Python's default group
+      // As Python's default group, which has the first only if it has made the store itself.
+      for (String prefix : List.of("default_pg", "0/", "cpu/").subList(file == null ? 0 : 1, 3)) {
         store = new PrefixStore(prefix, store);
         stores.add(0, store);
       }
       ProcessGroupGloo.Options options = ProcessGroupGloo.Options.create(patience);
-      String nic = environment.get("GLOO_SOCKET_IFNAME");
-      options
-          .devices()
-          .push_back(
-              nic == null
-                  ? ProcessGroupGloo.createDefaultDevice()
-                  : ProcessGroupGloo.createDeviceForInterface(nic));
+      String nics = environment.getOrDefault("GLOO_SOCKET_IFNAME", "");
+      if (nics.length() <= 1) { // as in Python
+        options.devices().push_back(ProcessGroupGloo.createDefaultDevice());
+      } else {
+        for (String nic : nics.split(",", 0)) {
+          options.devices().push_back(ProcessGroupGloo.createDeviceForInterface(nic));
+        }
+      }
       ProcessGroupGloo group = new ProcessGroupGloo(store, rank, size, options).retainReference();
       stores.forEach(Store::retainReference);
       return new DataParallel(rank, size, group, stores);
     } catch (RuntimeException e) {
       throw failure(
           rank,
-          "could not join the others at " + host + ":" + port,
+          "could not join the others at " + (file == null ? host + ":" + port : file),
           "Start all " + size + " ranks",
           e);
     }
@@ -122,6 +139,28 @@ public final class DataParallel implements AutoCloseable {
     } finally {
       Reference.reachabilityFence(parameters);
     }
+  }
+
+  /** What each rank but the first has in this tensor's place. A scope is open. */
+  Map<Integer, Tensor> ofTheOthers(Tensor own) {
+    Map<Integer, Tensor> others = new TreeMap<>();
+    if (size == 1) {
+      return others;
+    }
+    // A sum of bytes, all but one of them zero, since that is the one exchange that we use.
+    Tensor bytes = own.detach().cpu().flatten().contiguous().view(ScalarType.Byte);
+    Tensor rows = torch.zeros(new long[] {size, bytes.numel()}, bytes.options());
+    rows.select(0, rank).copy_(bytes);
+    try {
+      group.allreduce(new TensorVector(rows))._wait();
+    } catch (RuntimeException e) {
+      throw failure(rank, "lost another rank", "Restart all ranks from the last checkpoint", e);
+    }
+    for (int other = 1; other < size; other++) {
+      Tensor flat = rows.select(0, other).view(own.scalar_type());
+      others.put(other, flat.view_as(own));
+    }
+    return others;
   }
 
   @Override

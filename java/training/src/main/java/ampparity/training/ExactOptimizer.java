@@ -50,23 +50,25 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   /**
    * Adds a parameter group. The optimizer keeps handles of its own, so the vector may be closed.
    *
-   * @throws IllegalArgumentException if it has one of the parameters already
+   * @throws IllegalArgumentException if an earlier group has one of the parameters
    */
   public final void addGroup(TensorVector added, double learningRate, O options) {
     requireOpen();
     requireNotNegative("The learning rate", learningRate);
     Group<O> group = new Group<>(learningRate, Objects.requireNonNull(options, "options"));
     try (PointerScope scope = new PointerScope()) {
-      Tensor[] tensors = added.get();
-      Set<Long> identities = new HashSet<>();
+      List<Tensor> tensors = NamedTensors.distinct(added);
       for (Tensor tensor : tensors) {
-        long identity = NamedTensors.identity(tensor);
-        if (held.contains(identity) || !identities.add(identity)) {
-          throw new IllegalArgumentException("A parameter is listed twice. Give each only once.");
+        if (held.contains(NamedTensors.identity(tensor))) {
+          throw new IllegalArgumentException("A parameter is in two groups. Give each only once.");
+        }
+        if (tensor.is_complex() && !(this instanceof Sgd)) {
+          throw new IllegalArgumentException(
+              "Only Sgd takes complex parameters. Keep the two parts in a real tensor.");
         }
       }
-      held.addAll(identities);
       for (Tensor tensor : tensors) {
+        held.add(NamedTensors.identity(tensor));
         group.slots.add(new Slot(tensor));
         parameters.push_back(tensor);
       }

@@ -1,7 +1,6 @@
 package ampparity.training;
 
 import java.lang.ref.Reference;
-import java.util.Arrays;
 import java.util.List;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Device;
@@ -49,8 +48,11 @@ public final class Gradients {
     }
   }
 
-  /** Those that exist. They are borrowed from the parameters. */
+  /** Those that exist, each once. They are borrowed from the parameters. */
   static List<Tensor> of(TensorVector parameters) {
-    return Arrays.stream(parameters.get()).map(Tensor::grad).filter(Tensor::defined).toList();
+    return NamedTensors.distinct(parameters).stream()
+        .map(Tensor::grad)
+        .filter(Tensor::defined)
+        .toList();
   }
 }

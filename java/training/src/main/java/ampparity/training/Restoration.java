@@ -6,6 +6,7 @@ import java.io.IOException;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
@@ -25,21 +26,22 @@ final class Restoration {
   }
 
   private final Path file;
-  private final SafetensorsReader reader;
+  private final Shards reader;
+  private final Map<String, Entry> stored;
   private final boolean isCheckpoint;
   private final Map<String, List<String>> problems = new TreeMap<>();
   private final List<Change> changes = new ArrayList<>();
 
-  Restoration(Path file, SafetensorsReader reader) throws CheckpointException {
+  /** Where the file has tensors of this rank's own, they take the place of rank 0's. */
+  Restoration(Path file, Shards reader, int rank) throws CheckpointException {
     this.file = file;
     this.reader = reader;
+    stored = new TreeMap<>(reader.entries());
+    stored.putAll(stripped(reader.entries(), "rank." + rank + "."));
     isCheckpoint = Checkpoint.FORMAT.equals(reader.metadata().get("format"));
     String version = reader.metadata().get("version");
     if (isCheckpoint && !Checkpoint.VERSION.equals(version)) {
       throw new CheckpointException(file, "has version " + version + ". Upgrade this library.");
-    }
-    if (isCheckpoint && !reader.metadata().containsKey(Checksum.KEY)) {
-      throw new CheckpointException(file, "has lost its checksum. Use an earlier checkpoint.");
     }
   }
 
@@ -73,10 +75,17 @@ final class Restoration {
 
   void ofWeights(Map<String, Tensor> weights) {
     Map<String, Entry> entries = unwrapped(under(isCheckpoint ? "model." : ""), weights.keySet());
+    // Most writers store a tied weight only once.
+    Set<Long> served = new HashSet<>();
+    weights.keySet().stream()
+        .filter(entries::containsKey)
+        .forEach(name -> served.add(NamedTensors.identity(weights.get(name))));
     weights.forEach(
         (name, tensor) -> {
-          Entry entry = take(entries, "", name, tensor.shape());
-          changes.add(() -> reader.readInto(tensor, entry));
+          if (entries.containsKey(name) || !served.contains(NamedTensors.identity(tensor))) {
+            Entry entry = take(entries, "", name, tensor.shape());
+            changes.add(() -> reader.readInto(tensor, entry));
+          }
         });
     rejectRest(entries, "");
   }
@@ -120,7 +129,7 @@ final class Restoration {
 
   void ofGenerators(Map<String, Generator> generators) throws IOException {
     for (Map.Entry<String, Generator> named : generators.entrySet()) {
-      Entry entry = reader.entries().get(named.getKey());
+      Entry entry = stored.get(named.getKey());
       if (entry != null) {
         try {
           Tensor state = reader.read(entry);
@@ -183,7 +192,7 @@ final class Restoration {
   }
 
   private Map<String, Entry> under(String prefix) {
-    return stripped(reader.entries(), prefix);
+    return stripped(stored, prefix);
   }
 
   private static Map<String, Entry> stripped(Map<String, Entry> entries, String prefix) {

@@ -1,9 +1,11 @@
 package ampparity.training;
 
+import com.google.gson.Gson;
+import com.google.gson.GsonBuilder;
 import com.google.gson.JsonArray;
 import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
-import com.google.gson.JsonParser;
+import com.google.gson.Strictness;
 import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
@@ -31,6 +33,7 @@ final class SafetensorsReader implements AutoCloseable {
 
   private static final long LARGEST_HEADER = 1 << 25;
   private static final int MOST_DIMENSIONS = 64;
+  private static final Gson STRICT = new GsonBuilder().setStrictness(Strictness.STRICT).create();
 
   record Entry(StoredType type, List<Long> shape, long start, long end) {
     long[] sizes() {
@@ -122,12 +125,14 @@ final class SafetensorsReader implements AutoCloseable {
     byte[] header = readHeader();
     try {
       String json = StandardCharsets.UTF_8.newDecoder().decode(ByteBuffer.wrap(header)).toString();
-      parse(JsonParser.parseString(json).getAsJsonObject(), Long.BYTES + (long) header.length);
+      parse(STRICT.fromJson(json, JsonObject.class), Long.BYTES + (long) header.length);
     } catch (CharacterCodingException | RuntimeException malformed) {
       throw damaged("has a malformed header");
     }
     checkLayout(Long.BYTES + (long) header.length);
-    if (metadata.containsKey(Checksum.KEY)) {
+    // Someone else's key of that name means something else.
+    if (Checksum.WRITER.equals(metadata.get("writer"))
+        || metadata.getOrDefault("format", "").startsWith(Checksum.WRITER)) {
       long position = Checksum.position(header);
       if (position < 0 || !Checksum.of(file, position).equals(metadata.get(Checksum.KEY))) {
         throw damaged("fails its checksum");
@@ -166,33 +171,41 @@ final class SafetensorsReader implements AutoCloseable {
   /** Throws an unchecked exception at anything of the wrong type or out of range. */
   private void parse(JsonObject header, long dataStart) {
     for (Map.Entry<String, JsonElement> member : header.entrySet()) {
-      JsonObject fields = member.getValue().getAsJsonObject();
       if (member.getKey().equals(METADATA)) {
-        fields
-            .asMap()
-            .forEach((key, value) -> metadata.put(key, value.getAsJsonPrimitive().getAsString()));
-      } else {
-        List<Long> offsets = counts(fields.getAsJsonArray("data_offsets"));
-        entries.put(
-            member.getKey(),
-            new Entry(
-                StoredType.valueOf(fields.getAsJsonPrimitive("dtype").getAsString()),
-                counts(fields.getAsJsonArray("shape")),
-                Math.addExact(dataStart, offsets.get(0)),
-                Math.addExact(dataStart, offsets.get(1))));
+        if (!member.getValue().isJsonNull()) {
+          member.getValue().getAsJsonObject().asMap().forEach((k, v) -> metadata.put(k, text(v)));
+        }
+        continue;
       }
+      JsonObject fields = member.getValue().getAsJsonObject();
+      List<Long> offsets = counts(fields.getAsJsonArray("data_offsets"));
+      require(offsets.size() == 2);
+      entries.put(
+          member.getKey(),
+          new Entry(
+              StoredType.valueOf(text(fields.get("dtype"))),
+              counts(fields.getAsJsonArray("shape")),
+              Math.addExact(dataStart, offsets.get(0)),
+              Math.addExact(dataStart, offsets.get(1))));
     }
   }
 
+  private static String text(JsonElement element) {
+    require(element.getAsJsonPrimitive().isString());
+    return element.getAsString();
+  }
+
+  /** As it is written, each is digits alone: not a string, a fraction or negative. */
   private static List<Long> counts(JsonArray array) {
-    List<Long> counts =
-        array.asList().stream()
-            .map(n -> Long.valueOf(n.getAsJsonPrimitive().getAsString()))
-            .toList();
-    if (counts.size() > MOST_DIMENSIONS || counts.stream().anyMatch(count -> count < 0)) {
+    require(array.size() <= MOST_DIMENSIONS);
+    array.forEach(count -> require(count.toString().matches("\\d+")));
+    return array.asList().stream().map(count -> Long.valueOf(count.toString())).toList();
+  }
+
+  private static void require(boolean holds) {
+    if (!holds) {
       throw new IllegalArgumentException();
     }
-    return counts;
   }
 
   /** The tensors tile the data exactly, so none can be larger than the file. */

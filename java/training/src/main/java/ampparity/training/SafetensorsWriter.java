@@ -20,6 +20,7 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.TreeMap;
 import java.util.TreeSet;
+import java.util.concurrent.atomic.AtomicLong;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.bytedeco.javacpp.PointerScope;
@@ -27,6 +28,9 @@ import org.bytedeco.pytorch.Tensor;
 
 /** Writes a safetensors file, so that whatever happens, the path has the old file or the new. */
 final class SafetensorsWriter {
+  // Two threads may save to one path, and each needs a draft of its own.
+  private static final AtomicLong SAVES = new AtomicLong();
+
   private SafetensorsWriter() {}
 
   static void write(Path file, Map<String, Tensor> tensors, Map<String, String> metadata)
@@ -35,12 +39,13 @@ final class SafetensorsWriter {
     List<String> names = new ArrayList<>(new TreeSet<>(tensors.keySet()));
     names.sort(Comparator.comparingInt(name -> -StoredType.of(tensors.get(name)).bytes));
     byte[] header = header(names, tensors, metadata);
-    Path folder = file.toAbsolutePath().getParent();
-    Path partial =
-        file.resolveSibling(file.getFileName() + "." + ProcessHandle.current().pid() + ".partial");
+    Path partial = null;
     try {
-      Files.createDirectories(folder);
-      removeAbandoned(folder, file.getFileName().toString());
+      Path target = behindLinks(file);
+      Files.createDirectories(target.getParent());
+      removeAbandoned(target.getParent(), target.getFileName().toString());
+      String saver = ProcessHandle.current().pid() + "." + SAVES.incrementAndGet();
+      partial = target.resolveSibling(target.getFileName() + "." + saver + ".partial");
       try (FileChannel out =
           FileChannel.open(
               partial,
@@ -48,6 +53,7 @@ final class SafetensorsWriter {
               StandardOpenOption.TRUNCATE_EXISTING,
               StandardOpenOption.READ,
               StandardOpenOption.WRITE)) {
+        keepPermissions(target, partial);
         put(
             out,
             ByteBuffer.allocate(Long.BYTES)
@@ -62,13 +68,31 @@ final class SafetensorsWriter {
         put(out.position(position), StandardCharsets.US_ASCII.encode(checksum));
         out.force(true);
       }
-      Files.move(partial, file, StandardCopyOption.ATOMIC_MOVE);
+      Files.move(partial, target, StandardCopyOption.ATOMIC_MOVE);
     } catch (IOException e) {
       throw new CheckpointException(
           file,
           "cannot be written (" + e + "), and is as it was. Make room, or choose another path.");
     } finally {
-      partial.toFile().delete();
+      if (partial != null) {
+        partial.toFile().delete();
+      }
+    }
+  }
+
+  /** So that a link stays a link, also one to a file that is not there yet. */
+  private static Path behindLinks(Path file) throws IOException {
+    Path target = file.toAbsolutePath();
+    for (int hops = 0; hops < 40 && Files.isSymbolicLink(target); hops++) {
+      target = target.resolveSibling(Files.readSymbolicLink(target));
+    }
+    return target;
+  }
+
+  private static void keepPermissions(Path old, Path fresh) throws IOException {
+    if (Files.isRegularFile(old)
+        && old.getFileSystem().supportedFileAttributeViews().contains("posix")) {
+      Files.setPosixFilePermissions(fresh, Files.getPosixFilePermissions(old));
     }
   }
 
@@ -77,6 +101,7 @@ final class SafetensorsWriter {
     Gson gson = new Gson();
     Map<String, String> notes = new TreeMap<>(metadata);
     notes.put(Checksum.KEY, Checksum.BLANK);
+    notes.put("writer", Checksum.WRITER);
     Map<String, Object> header = new LinkedHashMap<>(Map.of(SafetensorsReader.METADATA, notes));
     long start = 0;
     for (String name : names) {
@@ -116,7 +141,7 @@ final class SafetensorsWriter {
 
   /** What a killed process left of its save. */
   private static void removeAbandoned(Path folder, String name) throws IOException {
-    Pattern partial = Pattern.compile(Pattern.quote(name) + "\\.(\\d{1,10})\\.partial");
+    Pattern partial = Pattern.compile(Pattern.quote(name) + "\\.(\\d{1,10})(\\.\\d+)?\\.partial");
     try (DirectoryStream<Path> files = Files.newDirectoryStream(folder)) {
       for (Path other : files) {
         Matcher found = partial.matcher(other.getFileName().toString());

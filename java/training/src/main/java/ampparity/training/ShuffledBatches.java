@@ -61,12 +61,12 @@ public final class ShuffledBatches implements Iterator<Batch>, AutoCloseable {
   }
 
   @Override
-  public boolean hasNext() {
+  public synchronized boolean hasNext() {
     return !data.inputs().isNull();
   }
 
   @Override
-  public Batch next() {
+  public synchronized Batch next() {
     if (!hasNext()) {
       throw new NoSuchElementException("These batches are closed.");
     }
@@ -83,8 +83,9 @@ public final class ShuffledBatches implements Iterator<Batch>, AutoCloseable {
     return batch.adopted();
   }
 
+  /** It waits for a batch that another thread, such as a prefetcher's, is making. */
   @Override
-  public void close() {
+  public synchronized void close() {
     data.close();
     dropOrder();
   }

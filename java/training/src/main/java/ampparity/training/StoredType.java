@@ -15,7 +15,16 @@ enum StoredType {
   I16(ScalarType.Short, 2),
   I8(ScalarType.Char, 1),
   U8(ScalarType.Byte, 1),
-  BOOL(ScalarType.Bool, 1);
+  BOOL(ScalarType.Bool, 1),
+  U16(ScalarType.UInt16, 2),
+  U32(ScalarType.UInt32, 4),
+  U64(ScalarType.UInt64, 8),
+  C64(ScalarType.ComplexFloat, 8),
+  F8_E4M3(ScalarType.Float8_e4m3fn, 1),
+  F8_E5M2(ScalarType.Float8_e5m2, 1),
+  F8_E4M3FNUZ(ScalarType.Float8_e4m3fnuz, 1),
+  F8_E5M2FNUZ(ScalarType.Float8_e5m2fnuz, 1),
+  F8_E8M0(ScalarType.Float8_e8m0fnu, 1);
 
   @SuppressWarnings("ImmutableEnumChecker") // nobody assigns to its value
   final ScalarType dtype;

@@ -19,6 +19,8 @@ public final class Train {
 
   /** See {@code --help}. */
   public static void main(String[] arguments) {
+    // By default JavaCPP caps the whole process at four heaps, and tensors are not on the heap.
+    System.getProperties().putIfAbsent("org.bytedeco.javacpp.maxPhysicalBytes", "0");
     Settings settings = new Settings();
     CommandLine parser = settings.parser();
     try {

@@ -53,11 +53,13 @@ class Trainer implements AutoCloseable {
     precision = settings.precision == null ? Precision.defaultFor(device) : settings.precision;
     scaler = scalerOf(settings, precision);
     workload = Workload.of(settings, device);
+    ranks = DataParallel.join(System.getenv(), Duration.ofSeconds(settings.timeout));
     checkpoint =
         new Checkpoint(
             workload.model(),
             workload.phases().stream().map(Workload.Phase::optimizer).toList(),
-            scaler);
+            scaler,
+            ranks);
     if (settings.weights != null) {
       Checkpoint.loadWeights(settings.weights, workload.model());
     }
@@ -70,7 +72,6 @@ class Trainer implements AutoCloseable {
       throw new IllegalArgumentException(
           settings.resume + " is at step " + step + " already. Give more --steps.");
     }
-    ranks = DataParallel.join(System.getenv(), Duration.ofSeconds(settings.timeout));
     if (workload.data() != null) {
       source = new ShuffledBatches(workload.data(), workload.batchSize(), settings.seed);
       source.from(position + ranks.rank(), ranks.size());
@@ -126,11 +127,9 @@ class Trainer implements AutoCloseable {
     return batches;
   }
 
-  /** Only rank 0 writes. */
+  /** Every rank calls it. */
   void save(Path file) throws IOException {
-    if (ranks.rank() == 0) {
-      checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels()));
-    }
+    checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels()));
   }
 
   /** The test bed overrides this, to see each rank's own gradients. */

@@ -1,0 +1,43 @@
+"""Matches the names in a file with those of a model."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+
+def matched(stored: Iterable[str], model: torch.nn.Module) -> tuple[dict[str, str], list[str]]:
+    """For each of the model's names that the file serves, the file's; and the file's others."""
+    wanted, given = model.state_dict(keep_vars=True), {name: name for name in stored}
+    own = {name: name for name in wanted}
+    if given.keys() != own.keys():
+        given, own = _unwrapped(given), _unwrapped(own)
+    sources = {name: given.pop(key) for key, name in own.items() if key in given}
+    # Most writers store a tied weight only once.
+    by_place = {_place(wanted[name]): source for name, source in sources.items()}
+    for name in wanted.keys() - sources.keys():
+        if (place := _place(wanted[name])) and place in by_place:
+            sources[name] = by_place[place]
+    # Older versions of a model may have saved what it now computes. Hugging Face's say so.
+    computed = _unwrapped(dict(model.named_buffers(remove_duplicate=False)))
+    outdated = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    others = (key for key in given if key not in computed)
+    return sources, [key for key in others if not any(re.search(old, key) for old in outdated)]
+
+
+def _place(value: Any) -> object:
+    if not torch.is_tensor(value):
+        return None
+    if is_lazy(value) or value.layout != torch.strided or not value.data_ptr():
+        return id(value)
+    return value.data_ptr(), value.shape, value.stride()
+
+
+def _unwrapped(named: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the prefixes that data-parallel and compiled models put before every key."""
+    for wrapper in ("module.", "_orig_mod."):
+        if named and all(key.startswith(wrapper) for key in named):
+            return _unwrapped({key.removeprefix(wrapper): item for key, item in named.items()})
+    return dict(named)
