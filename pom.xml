@@ -95,6 +95,16 @@
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <version>3.8.1</version>
+        <executions>
+          <!-- For tests/test_signatures.py: mvn -N dependency:copy@japicmp -->
+          <execution>
+            <id>japicmp</id>
+            <inherited>false</inherited>
+            <configuration>
+              <artifact>com.github.siom79.japicmp:japicmp:0.26.1:jar:jar-with-dependencies</artifact>
+            </configuration>
+          </execution>
+        </executions>
       </plugin>
       <plugin>
         <artifactId>maven-source-plugin</artifactId>

@@ -46,7 +46,7 @@ class autocast(ContextDecorator):
     def __enter__(self) -> Self:
         if torch.compiler.is_exporting():
             raise RuntimeError(
-                "torch.export would drop this region. Use torch.autocast in the model."
+                "torch.export would drop this region. Use torch's own autocast in the model."
             )
         inside, outside = _read(self._region.device).enter(self._region)
         self._outside.setdefault(threading.get_ident(), []).append(outside)

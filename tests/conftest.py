@@ -1,6 +1,7 @@
 import pytest
 
 from tests.planted.trials import planting
+from tests.support import ROOT, installed_apart
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +15,9 @@ def leak_rounds(monkeypatch, request):
     """A planted leak is plain at once. The whole length is for telling it from a cache."""
     if not request.node.get_closest_marker("long"):
         monkeypatch.setattr("parity_tests.cases.memory.ROUNDS", (4,))
+
+
+@pytest.fixture(scope="session")
+def transformers(tmp_path_factory):
+    """The folder that it is installed in."""
+    return installed_apart(ROOT / "examples/fine_tuning/requirements.txt", tmp_path_factory)

@@ -1,9 +1,9 @@
-"""Python's checkpoints and `convert`. CheckpointTest.java does the same for Java's."""
+"""Python's checkpoint files. CheckpointTest.java does the same for Java's."""
 
-import os
+import json
 import resource
 import signal
-from collections import OrderedDict
+import sys
 
 import pytest
 import safetensors.torch
@@ -11,8 +11,8 @@ import torch
 
 import python_ref
 from python_ref.checkpoint import Checkpoint, CheckpointError, Progress, load_weights, save_weights
-from python_ref.checkpoint._convert import convert
-from tests.support import amp_parity, java_command, run
+from python_ref.workloads.mlp import Mlp
+from tests.support import java_command, run
 
 
 class Run:
@@ -106,62 +106,54 @@ def test_a_full_disk_leaves_the_previous_checkpoint_in_both_languages(file):
     assert (file.read_bytes(), list(file.parent.iterdir())) == (before, [file])
 
 
-@pytest.mark.parametrize("is_zip", [True, False])
-@pytest.mark.parametrize(
-    "names",
-    [
-        ("model", "optimizer", "scaler"),
-        ("state_dict", "opt", "amp"),
-        ("model_state_dict", "optimizer_state_dict", "scaler_state_dict"),
-    ],
-)
-def test_a_converted_run_resumes(tmp_path, file, names, is_zip):
-    saved, resumed = Run(), Run()
-    wrapped = OrderedDict(
-        (f"module.{key}", value) for key, value in saved.model.state_dict().items()
-    )
-    parts = dict(
-        zip(names, [wrapped, saved.optimizer.state_dict(), saved.scaler.state_dict()], strict=True)
-    )
-    others = {"epoch": 3, "loss": torch.ones(()), "ema": wrapped}
-    torch.save(
-        others | parts | {"step": 12}, tmp_path / "in.pth", _use_new_zipfile_serialization=is_zip
-    )
-    assert convert(tmp_path / "in.pth", file)[1] == list(others)
-    assert resumed.checkpoint.load(file).step == 12
-    assert resumed.state() == saved.state()
+def test_someone_elses_checksum_is_not_taken_for_ours(file):
+    model = torch.nn.Linear(1, 1)
+    safetensors.torch.save_file(model.state_dict(), file, {"crc32": "deadbeef"})
+    load_weights(file, loaded := torch.nn.Linear(1, 1))
+    assert loaded.weight == model.weight
 
 
-class Payload:
-    def __reduce__(self):
-        return os.mkdir, ("code was run",)
+def tied():
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
+    model[1].weight = model[0].weight
+    return model
 
 
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        ({"model": Payload()}, "needs code to be run"),
-        ([1], "holds a list"),
-        ({"epoch": 1}, "no state dict"),
-        (None, "truncated"),
-    ],
-)
-def test_a_refusal_runs_nothing_and_writes_nothing(tmp_path, monkeypatch, file, content, words):
-    monkeypatch.chdir(tmp_path)
-    torch.save(content, source := tmp_path / "in.pth")
-    if content is None:
-        source.write_bytes(source.read_bytes()[:200])
-    with pytest.raises(CheckpointError, match=words):
-        convert(source, file)
-    assert list(tmp_path.iterdir()) == [source]
+def test_a_tied_weight_that_is_stored_once_loads(file):
+    safetensors.torch.save_model(saved := tied(), file)
+    load_weights(file, loaded := tied())
+    assert torch.equal(loaded[1].weight, saved[0].weight)
 
 
-def test_java_names_convert_and_then_takes_the_converted_weights(tmp_path, file):
-    from python_ref.workloads.mlp import Mlp
+def test_an_index_of_shards_loads_in_both_languages(tmp_path):
+    saved, loaded = Mlp(32, 32, 0), Mlp(32, 32, 0)
+    for name, tensor in saved.state_dict().items():
+        safetensors.torch.save_file({name: tensor}, tmp_path / name)
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {name: name for name in saved.state_dict()}}))
+    load_weights(index, loaded)
+    assert torch.equal(loaded.head.weight, saved.head.weight)
+    skipped_step = ["mlp", "--steps=1", "--precision=fp16", "--init-scale=1e30", "--checkpoint=out"]
+    assert run([*java_command(), *skipped_step, "--weights", index], tmp_path).returncode == 0
+    in_java = safetensors.torch.load_file(tmp_path / "out")
+    assert torch.equal(in_java["model.head.weight"], saved.head.weight)
 
-    torch.save(Mlp(32, 32, 0).state_dict(), tmp_path / "in.pth")
-    train = [*java_command(), "mlp", "--steps=1", "--weights"]
-    refused = run([*train, "in.pth"], tmp_path)
-    assert (refused.returncode, "amp-parity convert in.pth" in refused.stderr) == (2, True)
-    assert amp_parity("convert", "in.pth", file, cwd=tmp_path).returncode == 0
-    assert run([*train, file], tmp_path).returncode == 0
+
+LOADS_FROM_THE_HUB = """
+import sys, torch, transformers
+from transformers.utils import cached_file
+from python_ref.checkpoint import load_weights
+
+kind, name = getattr(transformers, sys.argv[1]), sys.argv[2]
+theirs = kind.from_pretrained(name)
+load_weights(cached_file(name, "model.safetensors"), ours := kind.from_config(theirs.config))
+torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+"""
+
+
+@pytest.mark.long
+def test_hugging_faces_files_load(tmp_path, transformers):
+    for kind, name in (("CausalLM", "distilgpt2"), ("MaskedLM", "distilbert-base-uncased")):
+        command = [sys.executable, "-c", LOADS_FROM_THE_HUB, f"AutoModelFor{kind}"]
+        result = run([*command, f"distilbert/{name}"], tmp_path, PYTHONPATH=transformers)
+        assert result.returncode == 0, result.stderr

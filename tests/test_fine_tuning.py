@@ -10,14 +10,14 @@ import pytest
 
 from parity_tests.runs.sides import wheel_libtorch
 from parity_tests.runs.traces import Traces
-from tests.support import ROOT, edit, installed_apart, java_command, run
+from tests.support import ROOT, edit, java_command, run
 
 pytestmark = pytest.mark.long
 EXAMPLE = ROOT / "examples/fine_tuning"
 
 
 @pytest.fixture(scope="module")
-def followed(tmp_path_factory):
+def followed(tmp_path_factory, transformers):
     """The folder, and what the commands printed."""
     folder = shutil.copytree(EXAMPLE, tmp_path_factory.mktemp("tutorial") / "copy")
     installed = run(["mvn", "--batch-mode", "--quiet", "install", "-DskipTests"], ROOT)
@@ -25,7 +25,7 @@ def followed(tmp_path_factory):
     _, *blocks = re.findall(r"```sh\n(.*?)```", (EXAMPLE / "README.md").read_text(), re.S)
     result = run(
         ["bash", "-ec", "".join(blocks)], folder, timeout=3600,
-        PYTHONPATH=installed_apart(EXAMPLE / "requirements.txt", tmp_path_factory),
+        PYTHONPATH=transformers,
         PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     )  # fmt: skip
     assert result.returncode == 0, result.stdout + result.stderr

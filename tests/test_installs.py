@@ -1,5 +1,7 @@
 """amp-parity works outside the checkout. These download packages, so they are long."""
 
+import json
+import os
 import re
 import shutil
 import subprocess
@@ -9,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run
+from parity_tests.subjects import java_build
+from tests.support import ROOT, amp_parity, copy_of_the_sources, run
 
 pytestmark = pytest.mark.long
 UV = Path(sys.executable).with_name("uv")
@@ -46,15 +49,68 @@ def test_two_first_runs_at_once_from_a_wheel_write_only_to_the_cache(tmp_path, m
     theirs = shutil.copytree(ROOT / "examples/own_tests", tmp_path / "theirs")
     tested = run([environment / "bin/pytest"], theirs)
     assert "2 passed" in tested.stdout, tested.stdout
+    assert_every_command_runs(environment, work)
 
 
-def test_from_a_git_url_with_the_newest_torch(tmp_path):
-    environment = installed(tmp_path, f"git+{ROOT.as_uri()}")
-    result = run([environment / "bin/amp-parity", "check"], tmp_path)
-    print(result.stdout)
-    assert result.returncode == 0, result.stderr
-    is_2_10 = bool(re.search(r"with torch 2\.10\.", result.stdout))
-    assert ("without the rules that changed after torch 2.10" in result.stdout) != is_2_10
+def assert_every_command_runs(environment, folder):
+    shutil.copy(ROOT / "examples/training_loop/my_loop.py", folder)
+    shutil.copy(ROOT / "parity_tests/adapters/own/sample.py", folder / "my_model.py")
+    trace = ROOT / "tests/released/version-1/trace.jsonl"
+    for command in (
+        ["check", "--examples", "10"],
+        ["loop", "my_loop:train"],
+        ["train", "my_model:build", "--steps", "12"],
+        ["export", "my_model:build", "model.safetensors", "--precision", "bf16"],
+        ["compare", trace, shutil.copy(trace, folder)],
+    ):
+        result = run([environment / "bin/amp-parity", *command], folder)
+        print(result.stdout.splitlines()[-1:])
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+def assert_the_operator_table_is_current(environment):
+    derive = [environment / "bin/python", "-Pm", "parity_tests.adapters.operator_table"]
+    table = json.loads((ROOT / "python_ref/state/operators.json").read_text())
+    assert json.loads(run(derive, environment).stdout) == table
+
+
+@pytest.fixture(scope="module")
+def as_documented(tmp_path_factory):
+    (torch,) = re.findall(r"^pip install \. (torch\S+)", (ROOT / "README.md").read_text(), re.M)
+    return installed(tmp_path_factory.mktemp("documented"), f"git+{ROOT.as_uri()}", torch)
+
+
+def test_every_command_runs_from_a_git_url(as_documented, tmp_path):
+    assert_every_command_runs(as_documented, tmp_path)
+    assert_the_operator_table_is_current(as_documented)
+
+
+def test_the_parity_suite_passes_on_the_newer_binding(as_documented, tmp_path):
+    result = run([as_documented / "bin/pytest", "--pyargs", "parity_tests"], tmp_path, 1800)
+    assert result.returncode == 0, result.stdout[-5000:]
+
+
+def test_the_libraries_pass_their_own_tests_on_the_newer_binding(tmp_path):
+    shutil.copytree(ROOT / "tests/released", copy_of_the_sources(tmp_path) / "tests/released")
+    result = run(["mvn", "-B", "-q", "-Dtorch=2.13", "test"], tmp_path)
+    assert result.returncode == 0, result.stdout[-5000:]
+
+
+def test_a_java_port_may_bring_the_other_binding(tmp_path):
+    classpath = os.pathsep.join(java_build.classpath(binding="2.13.0"))
+    port = ["--java", "ampparity.bridge.BundledPort", "--classpath", classpath]
+    result = amp_parity("check", *port, "--examples", "20", cwd=tmp_path)
+    assert (result.returncode, "since it runs on 2.13" in result.stdout) == (0, True), result.stdout
+
+
+def test_the_newest_torch_is_checked_and_train_names_the_install(tmp_path):
+    environment = installed(tmp_path, ROOT)
+    result = run([environment / "bin/amp-parity", "check", "--python", "python_ref"], tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "without the rules that changed" not in result.stdout
+    result = run([environment / "bin/amp-parity", "train", "mlp"], tmp_path)
+    assert (result.returncode, "pip install . torch==2.13.0" in result.stderr) == (2, True)
+    assert_the_operator_table_is_current(environment)
 
 
 def test_with_the_lowest_versions_that_we_allow(tmp_path):

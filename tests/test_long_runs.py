@@ -9,15 +9,17 @@ import signal
 import subprocess
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
 
 from parity_tests.runs.comparison import Comparison
 from parity_tests.runs.sides import Plan, start_sides
+from parity_tests.subjects.java_build import BINDINGS
 from python_ref.checkpoint import load_weights, save_weights
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
-from tests.support import ROOT, copy_of_the_sources, edit, java_command, run
+from tests.support import RELEASED, ROOT, copy_of_the_sources, edit, java_command, run
 
 pytestmark = pytest.mark.long
 
@@ -132,12 +134,32 @@ def test_a_separate_maven_project_checks_its_port_with_the_testkit(installed_jar
     assert (result.returncode, "MyPort differs from torch" in result.stdout) == (1, True)
 
 
-def test_a_separate_maven_project_trains_with_the_installed_jars(installed_jars, tmp_path):
-    theirs = shutil.copytree(ROOT / "examples/maven_project", tmp_path / "theirs")
-    runs = [run(["mvn", "-B", "-q", "compile", "exec:exec"], theirs) for _ in range(2)]
+@pytest.mark.parametrize("binding", BINDINGS.values(), ids=BINDINGS)
+@pytest.mark.parametrize(
+    "examples", [ROOT / "examples", RELEASED / "examples"], ids=["now", "released"]
+)
+def test_a_separate_maven_project_trains_with_the_installed_jars(
+    installed_jars, tmp_path, examples, binding
+):
+    theirs = shutil.copytree(examples / "maven_project", tmp_path / "theirs")
+    runs = [run(["mvn", "-B", "-q", *binding, "compile", "exec:exec"], theirs) for _ in range(2)]
     assert [result.returncode for result in runs] == [0, 0], runs[0].stdout
     (first, start), *_, (last, end) = re.findall(
         r"step (\d+) loss (\S+)", runs[0].stdout + runs[1].stdout
     )
     assert (first, last) == ("1", "200")
     assert float(end) < float(start) / 10
+
+
+def test_a_project_that_depends_on_ours_chooses_the_platform_and_the_binding(installed_jars):
+    flags = ["-Djavacpp.platform=windows-x86_64", "-Dtorch=2.13"]
+    tree = run(["mvn", "-B", *flags, "dependency:tree"], ROOT / "examples/maven_project").stdout
+    assert "pytorch:jar:windows-x86_64:2.13.0" in tree, tree
+    assert not re.search(r"bytedeco.*(linux|2\.10\.0)", tree)
+
+
+def test_the_recipe_ends_a_run_that_overflows_at_its_lowest_scale(tmp_path):
+    source = shutil.copy(ROOT / "examples/maven_project/src/main/java/Recipes.java", tmp_path)
+    edit(Path(source), "new Scalar(ACCUMULATE)", "new Scalar(1e-7)")
+    result = run(java_command(source), tmp_path)
+    assert (result.returncode, "TooManySkipsException" in result.stderr) == (1, True)

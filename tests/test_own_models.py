@@ -15,7 +15,7 @@ from parity_tests.runs.comparison import Comparison
 from parity_tests.runs.own_model import OwnModel, start_source
 from parity_tests.runs.sides import Plan, start_sides
 from python_ref.workloads.settings import PRECISIONS, Settings
-from tests.support import ROOT, amp_parity, installed_apart
+from tests.support import ROOT, amp_parity
 
 
 def exported(name, file):
@@ -70,9 +70,8 @@ def test_export_does_not_write_over_another_file(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def train(tmp_path_factory):
-    packages = installed_apart(ROOT / "examples/fine_tuning/requirements.txt", tmp_path_factory)
-    with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{packages}"), ExitStack() as stack:
+def train(transformers):
+    with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{transformers}"), ExitStack() as stack:
         sides, source = start_sides(1, stack), start_source(stack)
 
         def train(target, precision, **settings):

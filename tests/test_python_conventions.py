@@ -3,6 +3,7 @@
 Each test of `amp` runs on torch too, so torch is the oracle here as well.
 """
 
+import contextlib
 import copy
 import re
 import subprocess
@@ -184,6 +185,64 @@ def test_misuse_raises_torchs_type(amp, misuse, error):
     with pytest.raises(error) as raised:
         misuse(amp)
     assert raised.type is error
+
+
+def test_a_fused_optimizers_own_divisor_counts_too(amp):
+    parameter = torch.ones(1, requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([parameter], 1.0, fused=True), started(amp)
+    scaler.scale(parameter.sum()).backward()
+    optimizer.grad_scale = torch.tensor(8.0)
+    scaler.step(optimizer)
+    assert parameter.item() == 0.875
+
+
+class Fused(Optimizer):
+    _step_supports_amp_scaling = True
+
+    def step(self):
+        return self.found_inf.item()
+
+
+class TakesTheScaler(Fused):
+    def step(self, grad_scaler):
+        return grad_scaler
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+def test_an_optimizer_that_asks_for_the_scaler_is_handed_it(amp):
+    scaler = started(amp)
+    assert scaler.step(TakesTheScaler()) is scaler
+
+
+def test_sparse_float16_duplicates_overflow_in_their_sum(amp):
+    optimizer = Fused()
+    optimizer.parameter.data = optimizer.parameter.data.half()
+    optimizer.parameter.grad = torch.sparse_coo_tensor([[0, 0]], [6e4] * 2, dtype=torch.float16)
+    assert started(amp).step(optimizer) == 1
+
+
+class WithARegion(torch.nn.Module):
+    def forward(self, matrix):
+        with python_ref.autocast("cpu"):
+            return matrix @ matrix
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda model, matrix: torch.export.export(model, (matrix,), strict=False).module(),
+        lambda model, matrix: torch.compile(model, fullgraph=True, backend="eager"),
+        lambda model, matrix: torch.jit.script(model),
+    ],
+    ids=["export", "compile", "script"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_a_captured_graph_keeps_the_references_region_or_is_refused(capture):
+    matrix, dtypes = torch.ones(2, 2), [WithARegion()(torch.ones(2, 2)).dtype]
+    with contextlib.suppress(Exception):
+        dtypes.append(capture(WithARegion(), matrix)(matrix).dtype)
+    assert set(dtypes) == {torch.bfloat16}
+    assert flags() == (False, torch.bfloat16)
 
 
 def test_a_region_returns_itself_and_can_be_used_again(amp):

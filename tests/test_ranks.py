@@ -9,8 +9,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
+from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.sides import Plan, start_sides
+from python_ref.workloads.settings import Settings
 from tests.support import amp_parity, java_command, run
 from tests.test_train_commands import weights
 
@@ -42,6 +46,25 @@ def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
     report = json.loads((tmp_path / "run.json").read_text())
     assert report["skipped_steps"]
     assert report["steps_where_only_some_ranks_overflowed"] > 0
+
+
+@pytest.mark.long
+def test_each_rank_resumes_with_its_own_random_state_and_buffers(tmp_path):
+    def ended(**settings):
+        with ExitStack() as stack:
+            plan = Plan(Settings("gan", dropout=0.2, init_scale=64.0, **settings))
+            (comparison := Comparison(start_sides(2, stack), plan)).run()
+            assert comparison.record.verdict.startswith("PARITY")
+            comparison.save_checkpoint(tmp_path / "last", "mixed")
+            children = psutil.Process().children(recursive=True)
+            ours = [end for child in children for end in child.net_connections()]
+        assert {end.laddr.ip for end in ours if end.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+        return weights(tmp_path / "last")
+
+    whole = ended(steps=8)
+    assert any(whole[key] != whole[key.removeprefix("rank.1.")] for key in whole)
+    ended(steps=5)
+    assert ended(steps=8, resume=str(tmp_path / "last")) == whole
 
 
 def start_ranks(stack, folder, port, *arguments):
@@ -88,7 +111,8 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path
 
 
 @pytest.mark.long
-def test_torchrun_launches_the_java_command(tmp_path):
+@pytest.mark.parametrize("interfaces", ["lo", ""])
+def test_torchrun_launches_the_java_command(tmp_path, interfaces):
     (port,) = free_ports(1)
     torchrun = [
         sys.executable,
@@ -100,7 +124,7 @@ def test_torchrun_launches_the_java_command(tmp_path):
         "--no-python",
     ]
     result = run(
-        [*torchrun, *java_command(), "mlp", "--steps=5"], tmp_path, GLOO_SOCKET_IFNAME="lo"
+        [*torchrun, *java_command(), "mlp", "--steps=5"], tmp_path, GLOO_SOCKET_IFNAME=interfaces
     )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("ms per step") == 2

@@ -48,9 +48,8 @@ def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
         r"step 2  loss .*  scale 262144.0  skips 2  skipped\n.* ms per step, peak memory \d+ MiB",
         stopped.stdout,
     ), stopped
-    result = amp_parity(
-        "train", *common, "--steps=30", "--resume=java", "--checkpoint=python", *files, cwd=tmp_path
-    )
+    second_part = ["train", *common, "--steps=30", "--resume=java", "--checkpoint=python"]
+    result = amp_parity(*second_part, *files, "--growth-factor=8", cwd=tmp_path, LC_ALL="C")
     assert result.returncode == 0, result.stderr
     assert result.stdout.splitlines()[-1].startswith("PARITY: reference and java with torch")
 
@@ -60,7 +59,10 @@ def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
     ]
     assert saved[0] == saved[1] == saved[2]
     assert "adam.hidden.weight" in saved[0]
-    assert json.loads((tmp_path / "run.json").read_text())["skipped_steps"][0] == 3
+    report = json.loads((tmp_path / "run.json").read_text())
+    assert report["skipped_steps"][0] == 3
+    assert "The scaler is the checkpoint's: a scale of 262144, factors of 2 " in result.stderr
+    assert (report["settings"]["init_scale"], report["settings"]["growth_factor"]) == (262144, 2)
     page = rendered(tmp_path / "run.html")
     assert re.search(r"<body>\s*<h1[^>]*><b>PARITY", page)
     assert page.count("<img ") == page.count('src="data:image/svg+xml') == 7
@@ -115,13 +117,21 @@ def test_bad_input_is_refused_before_training(tmp_path, arguments, words):
     assert words.lower() in java.stderr.lower()
 
 
+def test_the_java_command_trains_what_is_far_larger_than_its_heap(tmp_path):
+    java, *rest = java_command()
+    result = run(
+        [java, "-Xmx128m", *rest, "mlp", "--size=full", "--precision=fp32", "--steps=2"], tmp_path
+    )
+    assert result.returncode == 0, result.stderr
+
+
 def test_another_libtorch_is_refused(monkeypatch):
     with pytest.raises(CouldNotRun, match="another libtorch"):
         sides.require_wheel(
             {"build": "same", "libraries": ["/elsewhere/libtorch_cpu.so"]}, {"build": "same"}
         )
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.16.0")
-    with pytest.raises(CouldNotRun, match="--natives maven"):
+    with pytest.raises(CouldNotRun, match=r"`pip install \. torch==2\.13\.0`.*--natives maven"):
         sides.wheel_libtorch()
 
 

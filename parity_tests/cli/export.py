@@ -10,6 +10,7 @@ from parity_tests.cli.outputs import require_writable
 from parity_tests.errors import CouldNotRun
 from parity_tests.reports.text import one_line
 from parity_tests.runs.own_model import PATIENCE, load, start_source
+from parity_tests.runs.sides import wheel_libtorch
 from python_ref.workloads.settings import Precision
 
 
@@ -24,6 +25,7 @@ def export(
     seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Set before the function runs.")] = 0,
 ) -> None:
     """Write a model's graph and weights as one file that Java trains, with eager torch's bits."""
+    wheel_libtorch(otherwise="")
     require_writable(out)
     if out.is_file() and out.stat().st_size and not _is_a_model(out):
         raise CouldNotRun(

@@ -40,13 +40,14 @@ class Plan:
         return "cpu" if self.on_wheel else self.settings.device
 
 
-def wheel_libtorch() -> Path:
+def wheel_libtorch(otherwise: str = " Or measure with --natives maven.") -> Path:
     version, found = java_build.installed_torch(), importlib.util.find_spec("torch")
     if version not in java_build.BINDINGS or not found or not found.origin:
+        newest = f"torch=={max(java_build.BINDINGS)}"
         raise CouldNotRun(
             f"Java cannot run on the libtorch of torch {version}, since the binding is built for "
-            f"{' and '.join(java_build.BINDINGS)}. Run `pip install "
-            f"torch=={max(java_build.BINDINGS)}`, or measure with --natives maven."
+            f"{' and '.join(java_build.BINDINGS)}. Install amp-parity with `pip install . "
+            f"{newest}`, of which only `pip install {newest}` is left to do here.{otherwise}"
         )
     return Path(found.origin).parent / "lib"
 

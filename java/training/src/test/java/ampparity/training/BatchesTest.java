@@ -104,6 +104,20 @@ class BatchesTest {
   }
 
   @Test
+  void aSourceThatIsClosedBeforeItsPrefetcherEndsTheBatches() {
+    Batch large = new Batch(torch.ones(2000, 500), torch.ones(2000));
+    for (int round = 0; round < 30; round++) {
+      ShuffledBatches source = new ShuffledBatches(large, 1000, 0);
+      try (Prefetcher batches = new Prefetcher(source, cpu, 2)) {
+        batches.next().close();
+        source.close();
+        assertThatThrownBy(() -> LongStream.range(0, 9).forEach(i -> batches.next().close()))
+            .isInstanceOf(RuntimeException.class);
+      }
+    }
+  }
+
+  @Test
   void aBatchOnAnotherDeviceIsNamedWithTheModels() {
     Tensor elsewhere = torch.ones(1).to(new Device("meta"), ScalarType.Float);
     assertThatIllegalArgumentException()

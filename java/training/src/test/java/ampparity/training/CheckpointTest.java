@@ -12,17 +12,30 @@ import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.nio.file.StandardOpenOption;
+import java.nio.file.attribute.PosixFilePermission;
+import java.nio.file.attribute.PosixFilePermissions;
+import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
+import java.util.Set;
+import java.util.concurrent.Callable;
+import java.util.concurrent.ExecutorService;
+import java.util.concurrent.Executors;
+import java.util.concurrent.Future;
+import java.util.logging.Logger;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.CsvSource;
+import org.junit.jupiter.params.provider.ValueSource;
 
 class CheckpointTest {
   private final PointerScope scope = new PointerScope();
@@ -143,6 +156,91 @@ class CheckpointTest {
     assertRefused(withHeader(tensor.formatted(1L << 40, 1L << 42), 4), "is truncated");
     assertRefused(withHeader(tensor.formatted(-1, 4), 4), "malformed");
     assertRefused(withHeader("{\"w\":" + "[".repeat(100_000), 0), "malformed");
+  }
+
+  @ParameterizedTest
+  @CsvSource({
+    "F8_E4M3,1,Float8_e4m3fn",
+    "F8_E5M2,1,Float8_e5m2",
+    "U16,2,UInt16",
+    "U32,4,UInt32",
+    "U64,8,UInt64",
+    "C64,8,ComplexFloat"
+  })
+  void whatTheSafetensorsLibraryReadsIsRead(String type, int bytes, ScalarType dtype)
+      throws IOException {
+    for (String metadata : List.of("null", "{\"crc32\":\"deadbeef\"}")) {
+      String json =
+          "{\"__metadata__\":%s,\"w\":{\"dtype\":\"%s\",\"shape\":[1],\"data_offsets\":[0,%d]}}";
+      Files.write(file, withHeader(json.formatted(metadata, type, bytes), bytes));
+      assertThat(Safetensors.read(file).get("w").scalar_type().intern()).isEqualTo(dtype);
+    }
+  }
+
+  @ParameterizedTest
+  @ValueSource(
+      strings = {
+        "{w:{dtype:U8,shape:[1],data_offsets:[0,1]}}",
+        "{'w':{'dtype':'U8','shape':['1'],'data_offsets':[0,1]}}",
+        "{'w':{'dtype':'U8','shape':[1],'data_offsets':[0,1,1]}}",
+        "{'__metadata__':{'a':1},'w':{'dtype':'U8','shape':[1],'data_offsets':[0,1]}}"
+      })
+  void whatItRefusesIsRefused(String header) throws IOException {
+    assertRefused(withHeader(header.replace('\'', '"'), 1), "malformed");
+  }
+
+  @Test
+  void aTiedWeightThatIsStoredOnceLoads() throws IOException {
+    Safetensors.write(file, Map.of("a.weight", run.model.weight(), "b.bias", torch.ones(2)));
+    Module twice = new Module();
+    Dense layer = twice.register_module("a", new Dense(3, 2));
+    twice.register_module("b", layer);
+    Checkpoint.loadWeights(file, twice);
+    assertThat(torch.equal(layer.weight(), run.model.weight())).isTrue();
+  }
+
+  @Test
+  void twoThreadsThatSaveToOnePathLeaveOneWholeFile() throws Exception {
+    List<Dense> models = List.of(new Dense(300, 300), new Dense(300, 300));
+    ExecutorService threads = Executors.newFixedThreadPool(2);
+    for (int round = 0; round < 30; round++) {
+      List<Callable<Path>> saves = models.stream().map(this::saving).toList();
+      for (Future<Path> save : threads.invokeAll(saves)) {
+        assertThat(Safetensors.read(save.get())).containsOnlyKeys("weight", "bias");
+      }
+    }
+    threads.shutdown();
+  }
+
+  private Callable<Path> saving(Module model) {
+    return () -> {
+      Checkpoint.saveWeights(file, model);
+      return file;
+    };
+  }
+
+  @Test
+  void aLinkAndAModeAreKept() throws IOException {
+    Set<PosixFilePermission> mine = PosixFilePermissions.fromString("rw-------");
+    Files.setPosixFilePermissions(file, mine);
+    Path link = Files.createSymbolicLink(folder.resolve("link"), file);
+    Checkpoint.saveWeights(link, run.model);
+    assertThat(link).isSymbolicLink();
+    assertThat(Safetensors.read(file)).containsOnlyKeys("weight", "bias");
+    assertThat(Files.getPosixFilePermissions(file)).isEqualTo(mine);
+  }
+
+  @Test
+  void spoiledStatisticsAreNamed() throws IOException {
+    List<String> warnings = new ArrayList<>();
+    Logger logger = Logger.getLogger(Checkpoint.class.getName());
+    logger.setFilter(entry -> !warnings.add(entry.getMessage()));
+    run.model.register_buffer("mask", torch.zeros(1).log());
+    Checkpoint.saveWeights(file, run.model);
+    run.model.register_buffer("running_var", torch.zeros(1).reciprocal());
+    Checkpoint.saveWeights(file, run.model);
+    logger.setFilter(null);
+    assertThat(warnings).singleElement().asString().contains("in [running_var]");
   }
 
   @Test

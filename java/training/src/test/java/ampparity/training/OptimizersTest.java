@@ -8,6 +8,7 @@ import java.time.Duration;
 import java.util.Map;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.junit.jupiter.api.Test;
@@ -52,6 +53,27 @@ class OptimizersTest {
     assertThatIllegalArgumentException().isThrownBy(() -> Adam.Options.adam().withBetas(1, 0.9));
     assertThatIllegalArgumentException()
         .isThrownBy(() -> Sgd.Options.defaults().withNesterov(true));
+  }
+
+  @Test
+  void aLayerThatIsUsedTwiceCountsOnce() {
+    try (PointerScope scope = new PointerScope()) {
+      Tensor weight = torch.ones(1).set_requires_grad(true);
+      weight.add(weight).sum().backward();
+      TensorVector twice = new TensorVector(weight, weight);
+      assertThat(Gradients.clipNorm(twice, 1).item_float()).isEqualTo(2);
+      try (Adam adam = new Adam(twice, 0.1)) {
+        assertThat(adam.parameters().size()).isOne();
+      }
+    }
+  }
+
+  @Test
+  void adamRefusesComplexParameters() {
+    TensorVector parameters = new TensorVector(torch.complex(torch.ones(1), torch.ones(1)));
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> new Adam(parameters, 0.1))
+        .withMessageContaining("complex");
   }
 
   @Test
