@@ -1,14 +1,74 @@
+"""The README's commands and examples run as they stand. test_installs.py has its `pip install`."""
+
+import os
 import re
+import sys
+from pathlib import Path
 
-from tests.support import ROOT, amp_parity, run
+import pytest
+
+from tests.support import ROOT, run
+
+README = (ROOT / "README.md").read_text()
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-def test_the_java_example_compiles_and_learns(tmp_path):
-    source = re.search(r"```java\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    (tmp_path / "Example.java").write_text(source)
-    classpath = amp_parity("classpath", cwd=tmp_path).stdout.strip()
-    result = run(["java", "-cp", classpath, "Example.java"], tmp_path)
-    assert result.returncode == 0, result.stderr
-    losses = [float(line.split()[0]) for line in result.stdout.splitlines()]
+def blocks(languages, page=README):
+    return re.findall(rf"```(?:{languages})\n(.*?)```", page, re.S)
+
+
+def followed(commands, folder):
+    """What they print. Each must end as its remark says."""
+    for example in blocks("python|java"):
+        (folder / example.split()[1]).write_text(example)
+    printed = ""
+    for command in commands:
+        result = run(["bash", "-c", command], folder, PATH=PATH)
+        assert result.returncode == ("exit status 1" in command), result.stdout + result.stderr
+        printed += result.stdout
+    return printed
+
+
+def assert_learns(losses):
     assert len(losses) == 100
-    assert losses[-1] < losses[0] / 100
+    assert float(losses[-1]) < float(losses[0]) / 100
+
+
+def test_the_exported_model_learns_in_java(tmp_path):
+    printed = followed(blocks("sh")[-1].splitlines()[:2], tmp_path)
+    assert_learns(re.findall(r"^loss (\S+)", printed, re.M))
+
+
+@pytest.mark.long
+def test_every_command_gives_its_verdict(tmp_path):
+    printed = followed("".join(blocks("sh")[2:]).splitlines(), tmp_path)
+    assert "--profile torch,min_scale=1" in printed.partition("NO PARITY")[0]
+    assert "# wrong: they are still scaled" in printed
+    assert (tmp_path / "run.html").is_file()
+
+
+@pytest.mark.long
+def test_the_first_command_passes():
+    """The second is what CI runs."""
+    parity, test = (line.split()[:2] for line in blocks("sh")[0].splitlines())
+    assert " ".join(test) in (ROOT / ".ci/run").read_text()
+    assert run(parity, ROOT, PYTEST_ADDOPTS="-k floor").returncode == 0
+
+
+@pytest.mark.long
+def test_the_first_loop_of_the_java_guide_learns(tmp_path):
+    (tmp_path / "Example.java").write_text(blocks("java", (ROOT / "docs/java.md").read_text())[0])
+    result = run(["bash", "-c", blocks("sh")[-1].splitlines()[1]], tmp_path, PATH=PATH)
+    assert_learns([line.split()[0] for line in result.stdout.splitlines()])
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")],
+    ids=lambda page: str(page.relative_to(ROOT)),
+)  # fmt: skip
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        assert (target := page.parent / path if path else page).exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

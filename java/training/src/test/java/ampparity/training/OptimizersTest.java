@@ -61,7 +61,7 @@ class OptimizersTest {
       Tensor weight = torch.ones(1).set_requires_grad(true);
       weight.add(weight).sum().backward();
       TensorVector twice = new TensorVector(weight, weight);
-      assertThat(Gradients.clipNorm(twice, 1).item_float()).isEqualTo(2);
+      assertThat(Gradients.clipNorm(twice, 1)).isEqualTo(2);
       try (Adam adam = new Adam(twice, 0.1)) {
         assertThat(adam.parameters().size()).isOne();
       }
@@ -70,7 +70,7 @@ class OptimizersTest {
 
   @Test
   void adamRefusesComplexParameters() {
-    TensorVector parameters = new TensorVector(torch.complex(torch.ones(1), torch.ones(1)));
+    TensorVector parameters = new TensorVector(torch.ones(1).to(torch.ScalarType.ComplexFloat));
     assertThatIllegalArgumentException()
         .isThrownBy(() -> new Adam(parameters, 0.1))
         .withMessageContaining("complex");
