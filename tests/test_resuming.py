@@ -96,9 +96,7 @@ def file(tmp_path_factory):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@settings(
-    derandomize=True, database=None, deadline=None, max_examples=10
-)
+@settings(derandomize=True, database=None, deadline=None, max_examples=10)
 @given(
     scheduler=st.sampled_from(list(SCHEDULERS)),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
