@@ -86,11 +86,26 @@ def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
     assert causes(report) == {
         "factors-multiply-in-double",
         "float16-gradient-is-rejected",
+        "fused-optimizer-is-handed-the-overflow",
         "growth-to-infinity-is-refused",
         "scalar-float16-loss-is-promoted",
         "step-needs-a-gradient",
         "update-needs-a-check",
     }
+
+
+@pytest.mark.long
+def test_torchs_fused_adam_really_fails_under_the_sharded_scaler():
+    program = (
+        "import sharded_port, torch\n"
+        "weights, scaler = torch.ones(3, requires_grad=True), sharded_port.GradScaler('cpu')\n"
+        "adam = torch.optim.Adam([weights], fused=True)\n"
+        "scaler.scale(weights.sum()).backward()\n"
+        "scaler.unscale_(adam)\n"
+        "scaler.step(adam)\n"
+    )
+    result = run([sys.executable, "-c", program], EXAMPLES / "sharded_grad_scaler")
+    assert "output with shape [] doesn't match the broadcast shape [1]" in result.stderr
 
 
 @pytest.fixture(scope="module")

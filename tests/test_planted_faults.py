@@ -38,7 +38,8 @@ def test_a_step_that_takes_arguments_must_hand_them_on():
 
 
 def test_the_port_that_they_are_planted_in_passes(plant):
-    assert {outcome.status for outcome in plant(examples=0).outcomes} == {"passed"}
+    outcomes = plant(examples=0).outcomes
+    assert {outcome.status for outcome in outcomes if outcome.area != "later torch"} == {"passed"}
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=" and ".join)

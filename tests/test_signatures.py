@@ -34,7 +34,11 @@ def exports(folder):
 
 def python_breaks(released):
     pairs = zip(exports(released), exports(ROOT), strict=True)
-    return [found.explain() for pair in pairs for found in griffe.find_breaking_changes(*pair)]
+    return [
+        found.explain(griffe.ExplanationStyle.MARKDOWN)
+        for pair in pairs
+        for found in griffe.find_breaking_changes(*pair)
+    ]
 
 
 def test_python_has_kept_its_signatures(released):

@@ -9,6 +9,7 @@ CASES = [
         "nan-factors-are-accepted",
         S.NAN_FACTOR,
         "The constructor accepts NaN factors.",
+        scaler(),  # so that the later calls make sense on any torch
         scaler(growth=NAN),
         Expect(rejected=False),
         scaler(backoff=NAN),
