@@ -18,6 +18,11 @@ from parity_tests.subjects.child import interrupted_by_termination
 _REPORT = pytest.StashKey[Report]()
 
 
+def pytest_configure(config: pytest.Config) -> None:
+    """An installed copy has no pyproject.toml to declare it."""
+    config.addinivalue_line("markers", "long: too slow for `make test`; `make test-all` runs it")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _java_is_built() -> Iterator[None]:
     """First, so that a missing JDK is one error, and not one for each test."""

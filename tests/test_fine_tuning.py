@@ -46,9 +46,9 @@ def test_the_loss_falls_and_the_runs_are_identical(followed):
         ("scaler.step(optimizer);", "optimizer.step();", 1, "missed a skip"),
         ("manual_seed(1)", "manual_seed(2)", 1, "random generators differ"),
         ("step % (", "step / 2 % (", 2, "other batches"),
-        ("Options.adamW()", "Options.adam()", 3, "the optimizer differs"),
-        ("1e-4", "2e-4", 3, "learning rates"),
-        ("parameters(), 1.0)", "parameters(), 0.1)", 3, "Compare the clipping"),
+        ("Options.adamW()", "Options.adam()", 2, "the optimizer differs"),
+        ("1e-4", "2e-4", 2, "learning rates"),
+        ("parameters(), 1.0)", "parameters(), 0.1)", 2, "Compare the clipping"),
     ],
 )
 def test_a_fault_in_the_java_loop_is_found(followed, old, new, step, cause):

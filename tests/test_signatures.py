@@ -1,8 +1,10 @@
 """No public signature of a released wheel has changed. It carries the Java sources too."""
 
 import os
+import re
 import shutil
 import zipfile
+from xml.etree import ElementTree
 
 import griffe
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from parity_tests.subjects import java_build
 from tests.support import ROOT, edit, run
 
+JAVAC = ["javac", "-J-XX:TieredStopAtLevel=1", "-proc:none"]
 PUBLIC_MODULES = ["python_ref", "python_ref.checkpoint", "parity_tests"]
 PUBLIC_JAVA = "ampparity.amp;ampparity.training;ampparity.bridge.AmpPort*;ampparity.testkit"
 
@@ -59,7 +62,7 @@ def test_java_has_kept_its_signatures(released, tmp_path):
     shutil.rmtree(sources / "benchmarks")
 
     def compared():
-        javac = ["javac", "-J-XX:TieredStopAtLevel=1", "-proc:none", "-cp", needed, "-d", "old"]
+        javac = [*JAVAC, "-cp", needed, "-d", "old"]
         assert run([*javac, *sources.rglob("*.java")], tmp_path).returncode == 0
         shutil.make_archive(tmp_path / "old", "zip", tmp_path / "old")
         return run(
@@ -79,3 +82,18 @@ def test_java_has_kept_its_signatures(released, tmp_path):
     edit(scaler, "class GradScaler {", "class GradScaler { public void gone() {}")
     result = compared()
     assert (result.returncode, "gone()" in result.stdout) == (1, True), "the control"
+
+
+def test_java_compiles_against_the_newer_binding(tmp_path):
+    """`make test-all` also runs it there, which needs its natives and its torch."""
+    pom = ElementTree.parse(ROOT / "pom.xml")
+    javacpp = pom.findtext("{*}profiles//{*}javacpp.version")
+    artifact = f"-Dartifact=org.bytedeco:pytorch:{max(java_build.BINDINGS)}-{javacpp}"
+    fetch = ["mvn", "-B", "-q", "-N", "dependency:copy", artifact, f"-DoutputDirectory={tmp_path}"]
+    assert (fetched := run(fetch, ROOT)).returncode == 0, fetched.stdout
+    others = (jar for jar in java_build.classpath() if not re.search("/pytorch-|javacpp-amp", jar))
+    needed = os.pathsep.join([f"{tmp_path}/*", *others])
+    result = run(
+        [*JAVAC, "-cp", needed, "-d", ".", *ROOT.glob("java/*/src/main/**/*.java")], tmp_path
+    )
+    assert result.returncode == 0, result.stderr

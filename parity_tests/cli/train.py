@@ -12,7 +12,7 @@ from parity_tests.cli.outputs import require_apart, require_no_loss, require_wri
 from parity_tests.errors import CouldNotRun
 from parity_tests.reports.pages import page
 from parity_tests.runs.own_model import OwnModel, start_source
-from parity_tests.runs.sides import Plan, start_sides
+from parity_tests.runs.sides import Plan, start_sides, wheel_libtorch
 from parity_tests.subjects.launches import require_device
 from python_ref.workloads.settings import WORKLOADS, Precision, Settings, Size
 
@@ -114,6 +114,8 @@ def train(
     require_no_loss(checkpoint, *saved)
     require_apart([resume, weights], [json, html])
     require_apart([weights], [checkpoint])
+    if plan.on_wheel:
+        wheel_libtorch()  # with another torch, say so before Java is built
     with ExitStack() as stack:
         print("Starting torch, the reference and Java", file=sys.stderr)
         sides = start_sides(ranks, stack, plan.natives)

@@ -4,6 +4,8 @@ import java.lang.invoke.MethodHandle;
 import java.lang.invoke.MethodHandleProxies;
 import java.lang.invoke.MethodHandles;
 import java.lang.invoke.MethodType;
+import java.util.HashMap;
+import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
@@ -24,6 +26,7 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  */
 public final class Autocast implements AutoCloseable {
   private static final ThreadLocal<Autocast> INNERMOST = new ThreadLocal<>();
+  private static final ThreadLocal<Map<Byte, Long>> OPENED = ThreadLocal.withInitial(HashMap::new);
   private static final Predicate<Thread> IS_VIRTUAL = virtualThreadTest();
   private static final Set<String> WARNED = ConcurrentHashMap.newKeySet();
 
@@ -79,13 +82,19 @@ public final class Autocast implements AutoCloseable {
     }
     Autocast region = new Autocast(device);
     ScalarType target = dtype == null ? region.previousDtype : dtype;
-    region.setFlags(
-        enabled && canRun(device, target),
-        target,
-        cacheEnabled == null ? region.cacheWasEnabled : cacheEnabled);
+    boolean casts = enabled && canRun(device, target);
+    region.setFlags(casts, target, cacheEnabled == null ? region.cacheWasEnabled : cacheEnabled);
     torch.increment_nesting();
     INNERMOST.set(region);
+    if (casts) {
+      OPENED.get().merge(target.value, 1L, Long::sum);
+    }
     return region;
+  }
+
+  /** How many regions that really cast to {@code dtype} this thread has opened so far. */
+  public static long regionsOpened(ScalarType dtype) {
+    return OPENED.get().getOrDefault(dtype.value, 0L);
   }
 
   /** Puts back what the region found. Closing it again does nothing. */

@@ -38,6 +38,16 @@ class AutocastTest {
   }
 
   @Test
+  void onlyRegionsThatCastAreCounted() {
+    long before = Autocast.regionsOpened(torch.ScalarType.BFloat16);
+    Autocast.enable(CPU).close();
+    Autocast.enable(CPU).close();
+    Autocast.disable(CPU).close();
+    Autocast.enable(CPU, torch.ScalarType.Half).close();
+    assertThat(Autocast.regionsOpened(torch.ScalarType.BFloat16)).isEqualTo(before + 2);
+  }
+
+  @Test
   void closingOutOfOrderThrowsAndChangesNothing() {
     try (Autocast outer = Autocast.enable(CPU);
         Autocast inner = Autocast.disable(CPU)) {

@@ -1,5 +1,6 @@
 package ampparity.training;
 
+import ampparity.amp.Autocast;
 import ampparity.amp.GradScaler;
 import ampparity.amp.JavaOptimizer;
 import com.google.gson.Gson;
@@ -7,10 +8,8 @@ import java.io.IOException;
 import java.io.Writer;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayDeque;
 import java.util.ArrayList;
 import java.util.Arrays;
-import java.util.Deque;
 import java.util.HashSet;
 import java.util.LinkedHashMap;
 import java.util.List;
@@ -21,7 +20,6 @@ import java.util.regex.Pattern;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
-import org.bytedeco.pytorch.Node;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -40,7 +38,6 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  */
 public final class Recorder implements AutoCloseable {
   private static final Gson GSON = new Gson();
-  private static final int MOST_NODES = 64;
 
   private final Writer out;
   private final Module model;
@@ -48,6 +45,7 @@ public final class Recorder implements AutoCloseable {
   private final GradScaler scaler;
   private final Map<String, Summary> inputs = new LinkedHashMap<>();
   private final Map<String, Summary> noted = new LinkedHashMap<>();
+  private List<Long> regions = regionsOpened();
   private long step;
   private int every = 1;
 
@@ -106,15 +104,15 @@ public final class Recorder implements AutoCloseable {
   public void record(Tensor loss, Tensor... more) throws IOException {
     List<Double> losses = new ArrayList<>(List.of(loss.item_double()));
     Arrays.stream(more).forEach(other -> losses.add(other.item_double()));
-    record(losses, precisionOf(loss));
+    record(losses);
   }
 
-  /** The same with numbers, from which {@code compare} cannot tell whether autocast was on. */
+  /** The same with numbers. */
   public void record(double... losses) throws IOException {
-    record(Arrays.stream(losses).boxed().toList(), null);
+    record(Arrays.stream(losses).boxed().toList());
   }
 
-  private void record(List<Double> losses, String precision) throws IOException {
+  private void record(List<Double> losses) throws IOException {
     try (PointerScope scope = new PointerScope()) {
       step++;
       Map<String, Object> line = state();
@@ -122,7 +120,7 @@ public final class Recorder implements AutoCloseable {
       List<Double> rates = new ArrayList<>();
       line.put("skipped", optimizers.stream().map(one -> !one.hasStepped(rates)).toList());
       line.put("rates", rates.stream().map(Summary::number).toList());
-      line.put("precision", precision);
+      line.put("precision", precisionOfTheStep());
       line.put("inputs", inputs);
       line.put("tensors", noted);
       if (step % every == 0) {
@@ -180,30 +178,20 @@ public final class Recorder implements AutoCloseable {
     return summaries;
   }
 
-  /** The region is closed by now, but the last operators of the graph still have their dtypes. */
-  private static String precisionOf(Tensor loss) {
-    try (PointerScope scope = new PointerScope()) {
-      Node last = loss.grad_fn();
-      if (last == null) {
-        return null;
-      }
-      Deque<Node> nodes = new ArrayDeque<>(List.of(last));
-      for (int seen = 0; seen < MOST_NODES && !nodes.isEmpty(); seen++) {
-        Node node = nodes.remove();
-        if (node.num_inputs() > 0 && !node.input_metadata(0).was_default_constructed()) {
-          ScalarType dtype = node.input_metadata(0).dtype().toScalarType().intern();
-          if (dtype == ScalarType.Half || dtype == ScalarType.BFloat16) {
-            return dtype == ScalarType.Half ? "float16" : "bfloat16";
-          }
-        }
-        for (int i = 0; i < node.num_outputs(); i++) {
-          if (node.next_edge(i).is_valid()) {
-            nodes.add(node.next_edge(i).function());
-          }
-        }
-      }
-      return "float32";
+  /** By its regions, since binding 2.13 cannot walk the loss's graph. Null if it had both kinds. */
+  private String precisionOfTheStep() {
+    List<Long> before = regions;
+    regions = regionsOpened();
+    boolean half = regions.get(0) > before.get(0);
+    if (regions.get(1) > before.get(1)) {
+      return half ? null : "bfloat16";
     }
+    return half ? "float16" : "float32";
+  }
+
+  private static List<Long> regionsOpened() {
+    return List.of(
+        Autocast.regionsOpened(ScalarType.Half), Autocast.regionsOpened(ScalarType.BFloat16));
   }
 
   private void write(Map<String, Object> line) throws IOException {
