@@ -31,6 +31,8 @@ def exported(name, file):
         ("python_randomness", r"from aten\.mul\.Tensor in body\.1 \(Calling\)"),
         ("python_counter", r"from aten\.mul\.Tensor in body\.1 \(Calling\)"),
         ("custom_backward", r"gradient of body\.0\.bias differs.*function Reversal"),
+        ("hook_on_an_activation", r"gradient of body\.0\.bias differs.*gradient hooks"),
+        ("hook_on_a_parameter", r"gradient of body\.0\.weight differs.*gradient hooks"),
         ("custom_operator", r"mine\.double\.default in body\.1 \(Calling\)"),
         ("adagrad", "Java has no optimizer Adagrad"),
         ("maximizing", "Adam has no maximize"),

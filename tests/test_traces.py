@@ -2,7 +2,8 @@
 
 import json
 import math
-import tracemalloc
+import re
+import sys
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch import nn
 from parity_tests.errors import CouldNotRun
 from parity_tests.runs.traces import Traces
 from python_ref import Recorder
-from tests.support import ROOT, amp_parity
+from tests.support import ROOT, amp_parity, run
 
 
 def train(file, fault="", steps=6, every=1):
@@ -190,10 +191,13 @@ def test_memory_is_flat(tmp_path):
                     f'"parameters":{{"p":{tensor}}}}}\n'
                     for n in range(steps)
                 )
-        tracemalloc.start()
-        assert Traces(tmp_path / "a", tmp_path / "b").steps == steps
-        highest = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return highest
+        program = (
+            "from pathlib import Path\n"
+            "from parity_tests.runs.traces import Traces\n"
+            f"assert Traces(Path('a'), Path('b')).steps == {steps}\n"
+            "print(Path('/proc/self/status').read_text())"
+        )
+        status = run([sys.executable, "-c", program], tmp_path, timeout=1800).stdout
+        return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1])
 
-    assert peak(1_000_000) < 1.5 * peak(10_000)
+    assert peak(1_000_000) - peak(10_000) < 4096, "kB: about 4 bytes a step"

@@ -113,6 +113,21 @@ def custom_backward():
     return around(lambda module, x: Reversal.apply(x))
 
 
+def hook_on_an_activation():
+    def function(module, x):
+        if x.requires_grad:
+            x.register_hook(torch.neg)
+        return x
+
+    return around(function)
+
+
+def hook_on_a_parameter():
+    model, *rest = around(lambda module, x: x)
+    next(model.parameters()).register_hook(torch.neg)
+    return model, *rest
+
+
 @torch.library.custom_op("mine::double", mutates_args=())
 def double(x: torch.Tensor) -> torch.Tensor:
     return x * 2
