@@ -80,3 +80,14 @@ def installed_apart(requirements, tmp_path_factory):
     result = run([*install, "--target", folder, "-r", requirements, "-c", "constraints.txt"], ROOT)
     assert result.returncode == 0, result.stderr
     return folder
+
+
+def assert_the_vectors_are_current(command, torch, folder):
+    assert run([*command, "vectors", "new/folder"], folder).returncode == 0
+    committed = ROOT / "java/testkit/src/main/resources/ampparity/testkit" / torch
+    written, kept = (
+        {file.name: file.read_bytes() for file in each.iterdir()}
+        for each in (folder / "new/folder", committed)
+    )
+    is_current = written == kept
+    assert is_current, f"With torch {torch}, run: amp-parity vectors {committed.relative_to(ROOT)}"

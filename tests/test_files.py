@@ -15,7 +15,7 @@ from parity_tests.protocol import answers, ops, schema, wire
 from parity_tests.protocol.features import Feature
 from parity_tests.reports.replay import read_replay
 from parity_tests.reports.text_files import SIZE_LIMIT
-from tests.support import ROOT, amp_parity
+from tests.support import AMP_PARITY, ROOT, assert_the_vectors_are_current
 
 KNOWN = """version: 2
 # clamped
@@ -110,14 +110,7 @@ def test_the_wire_carries_every_float(text, value):
 
 
 def test_the_committed_vectors_are_current(tmp_path):
-    assert amp_parity("vectors", "new/folder", cwd=tmp_path).returncode == 0
-    committed = ROOT / "java/testkit/src/main/resources/ampparity/testkit"
-    written, kept = (
-        {file.name: file.read_bytes() for file in folder.iterdir()}
-        for folder in (tmp_path / "new/folder", committed)
-    )
-    is_current = written == kept
-    assert is_current, f"Run: amp-parity vectors {committed.relative_to(ROOT)}"
+    assert_the_vectors_are_current(AMP_PARITY, "2.10", tmp_path)
 
 
 def test_the_committed_schema_is_current_and_fits_the_conversation_and_the_cases():

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from parity_tests.subjects import java_build
-from tests.support import ROOT, amp_parity, copy_of_the_sources, run
+from tests.support import ROOT, amp_parity, assert_the_vectors_are_current, copy_of_the_sources, run
 
 pytestmark = pytest.mark.long
 UV = Path(sys.executable).with_name("uv")
@@ -83,6 +83,7 @@ def as_documented(tmp_path_factory):
 def test_every_command_runs_from_a_git_url(as_documented, tmp_path):
     assert_every_command_runs(as_documented, tmp_path)
     assert_the_operator_table_is_current(as_documented)
+    assert_the_vectors_are_current([as_documented / "bin/amp-parity"], "2.13", tmp_path)
 
 
 def test_the_parity_suite_passes_on_the_newer_binding(as_documented, tmp_path):

@@ -151,11 +151,17 @@ def test_a_separate_maven_project_trains_with_the_installed_jars(
     assert float(end) < float(start) / 10
 
 
-def test_a_project_that_depends_on_ours_chooses_the_platform_and_the_binding(installed_jars):
-    flags = ["-Djavacpp.platform=windows-x86_64", "-Dtorch=2.13"]
-    tree = run(["mvn", "-B", *flags, "dependency:tree"], ROOT / "examples/maven_project").stdout
-    assert "pytorch:jar:windows-x86_64:2.13.0" in tree, tree
-    assert not re.search(r"bytedeco.*(linux|2\.10\.0)", tree)
+@pytest.mark.parametrize(
+    ("flag", "chosen", "other"),
+    [
+        ("-Djavacpp.platform=windows-x86_64", "windows-x86_64:2.10.0", "linux"),
+        ("-Dtorch=2.13", "linux-x86_64:2.13.0", "1.5.13"),
+    ],
+)
+def test_a_project_that_depends_on_ours_can_choose(installed_jars, flag, chosen, other):
+    tree = run(["mvn", "-B", flag, "dependency:tree"], ROOT / "examples/maven_project").stdout
+    assert f"pytorch:jar:{chosen}" in tree, tree
+    assert not re.search(f"bytedeco:.*{other}", tree)
 
 
 def test_the_recipe_ends_a_run_that_overflows_at_its_lowest_scale(tmp_path):

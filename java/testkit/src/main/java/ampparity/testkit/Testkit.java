@@ -38,10 +38,10 @@ public final class Testkit {
   }
 
   private static Stream<DynamicTest> check(AmpPort port, KnownFailures known) {
-    Vectors vectors = Vectors.bundled();
-    known.requireNamesAmong(vectors.names());
     int threads = torch.get_num_threads();
     Subject subject = new Subject(port);
+    Vectors vectors = Vectors.of(subject.libtorch);
+    known.requireNamesAmong(vectors.names());
     Judge judge = new Judge(subject, vectors, known);
     List<DynamicTest> tests = new ArrayList<>();
     for (Vectors.Case named : vectors.cases()) {
@@ -50,7 +50,7 @@ public final class Testkit {
     tests.add(dynamicTest(vectors.memory().name(), judge::gradeMemory));
     for (String name : known.names()) {
       if (name.startsWith("found-") || vectors.leftOut().contains(name)) {
-        tests.add(dynamicTest(name, () -> assumeTrue(false, "only amp-parity check runs it")));
+        tests.add(dynamicTest(name, () -> assumeTrue(false, "the testkit has no answers for it")));
       }
     }
     return tests.stream().onClose(() -> torch.set_num_threads(threads));

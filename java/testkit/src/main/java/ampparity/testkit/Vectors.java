@@ -38,9 +38,21 @@ record Vectors(String torch, List<Case> cases, List<String> leftOut, Memory memo
           .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
           .create();
 
-  static Vectors bundled() {
+  /** Those of that libtorch's torch. A case that only the other torch has counts as left out. */
+  static Vectors of(String libtorch) {
+    boolean isOlder = libtorch.startsWith("2.10.");
+    Vectors own = bundled(isOlder ? "2.10" : "2.13");
+    List<String> leftOut = bundled(isOlder ? "2.13" : "2.10").names();
+    leftOut.removeAll(own.names());
+    leftOut.addAll(own.leftOut);
+    return new Vectors(own.torch, own.cases, leftOut, own.memory);
+  }
+
+  private static Vectors bundled(String folder) {
     List<File> files =
-        Stream.of("scaler", "autocast", "operators").map(name -> read(name, File.class)).toList();
+        Stream.of("scaler", "autocast", "operators")
+            .map(name -> read(folder + "/" + name, File.class))
+            .toList();
     List<Case> cases = new ArrayList<>();
     for (File file : files) {
       for (Case c : file.cases()) {
@@ -48,7 +60,10 @@ record Vectors(String torch, List<Case> cases, List<String> leftOut, Memory memo
       }
     }
     return new Vectors(
-        files.get(0).torch(), cases, files.get(0).leftOut(), read("memory", Memory.class));
+        files.get(0).torch(),
+        cases,
+        files.get(0).leftOut(),
+        read(folder + "/memory", Memory.class));
   }
 
   List<String> names() {
