@@ -55,6 +55,20 @@ def test_a_case_that_the_port_cannot_run_is_no_pass():
     )
 
 
+@pytest.mark.parametrize(
+    ("script", "path"),
+    [
+        ([NAN_AT_ONCE, Expect(tracker=0)], "state.growth_tracker"),
+        ([NAN_AT_ONCE, Expect(depth=0)], "autocast.depth"),
+        ([ops.NewScaler(4.0), iteration(0.0), Expect(skipped=False)], "skipped"),
+    ],
+)
+def test_an_expectation_that_only_torch_was_held_to_is_no_pass(script, path):
+    report = check(Port.command(bare_port()), cases=[Case("blind", *script)])
+    assert report.exit_status == 2
+    assert f"blind expects {path}, which the port does not show." in report.text()
+
+
 def test_any_port_can_be_the_oracle():
     floored = Port.command(bare_port("floors"))
     check(floored, oracle=floored, examples=0).require_parity()

@@ -47,6 +47,12 @@ def test_what_a_profile_asks_for_is_checked(plant, design, profile, cause):
     assert all(fault.shortest.again.endswith(f"--profile {profile}") for fault in report.faults)
 
 
+def test_torchs_rule_is_not_quoted_where_the_profile_has_another(plant):
+    report = plant(profile="keras", keyword="float32-once-used", examples=0)
+    assert "In the profile keras, the scale is a float32 at all times." in report.text()
+    assert "until the first scaled loss" not in report.text()
+
+
 def test_the_search_alone_checks_a_floor(plant):
     report = plant("floor 2", profile="torch,min_scale=1", cases=[], examples=30, keyword="scaler")
     assert causes(report) == ["scale-stops-at-the-floor"]

@@ -57,9 +57,31 @@ def test_the_first_command_passes():
 
 @pytest.mark.long
 def test_the_first_loop_of_the_java_guide_learns(tmp_path):
-    (tmp_path / "Example.java").write_text(blocks("java", (ROOT / "docs/java.md").read_text())[0])
-    result = run(["bash", "-c", blocks("sh")[-1].splitlines()[1]], tmp_path, PATH=PATH)
+    guide = (ROOT / "docs/java.md").read_text()
+    (tmp_path / "FirstLoop.java").write_text(blocks("java", guide)[0])
+    result = run(["bash", "-c", re.search("`(java -cp .*?)`", guide)[1]], tmp_path, PATH=PATH)
     assert_learns([line.split()[0] for line in result.stdout.splitlines()])
+
+
+@pytest.mark.long
+def test_the_guides_groups_and_checkpoint_run(tmp_path):
+    groups, checkpoint = (
+        blocks("java", (ROOT / f"docs/{page}.md").read_text())[0]
+        for page in ("own-model", "checkpoints")
+    )
+    (tmp_path / "Guide.java").write_text(
+        """import ampparity.amp.*; import ampparity.training.*; import java.nio.file.Path;
+        import java.util.*; import org.bytedeco.pytorch.StringTensorDict;
+        import org.bytedeco.pytorch.TensorVector;
+        class Guide { public static void main(String[] args) throws Exception {
+          var model = ExportedModel.load(Path.of("model.safetensors"));
+          var scaler = GradScaler.builder().build();
+          Path file = Path.of("run.safetensors");
+          long step = 7, batchesTaken = 9;"""
+        f'{groups}{checkpoint} System.out.print(biases.size() + " " + progress.step()); }}}}'
+    )
+    export, java, _ = blocks("sh")[-1].splitlines()
+    assert followed([export, java.replace("Example", "Guide")], tmp_path).endswith("1 7")
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,11 @@ class TestOneCall:
 
 
 class TestSchedule:
+    def test_a_users_case_can_expect_its_scale_but_no_skip(self, schedule):
+        overflow = ops.NewScaler(4.0), iteration(float("inf"))
+        schedule(cases=[Case("scale", overflow, Expect(scale=2))]).require_parity()
+        assert schedule(cases=[Case("skip", overflow, Expect(skipped=True))]).exit_status == 2
+
     def test_a_right_one_passes_and_the_verdict_says_how_little_that_is(self, schedule):
         report = schedule(examples=40)
         report.require_parity()

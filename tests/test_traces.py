@@ -201,3 +201,10 @@ def test_memory_is_flat(tmp_path):
         return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1])
 
     assert peak(1_000_000) - peak(10_000) < 4096, "kB: about 4 bytes a step"
+
+
+def test_a_run_that_stopped_before_its_first_step_is_named(tmp_path):
+    train(tmp_path / "whole")
+    train(tmp_path / "stopped", steps=0)
+    found = Traces(tmp_path / "whole", tmp_path / "stopped")
+    assert (found.exit_status, "stopped has no steps" in found.verdict) == (2, True)

@@ -67,10 +67,14 @@ class Grader:
         findings: list[Finding] = []
         if trial.run.trouble:
             findings.append(self._explain.breakdown(trial))
-        # Where the oracle meets an expectation, the divergence says it all.
-        elif not case.about and (entry or case.first_surprise(trial.expected)):
-            surprise = case.first_surprise(trial.run.observations)
-            findings += [self._explain.surprise(case, trial, *surprise)] if surprise else []
+        elif not case.about and (surprise := case.first_surprise(trial.run.observations)):
+            is_right = not case.first_surprise(trial.expected)
+            if is_right and not seen.differences:
+                unseen = f"{', '.join(surprise[1])}, which the port does not show"
+                return outcome("could not run", reason=f"{case.name} expects {unseen}.")
+            # Where the oracle meets an expectation, a divergence says it all.
+            if entry or not is_right or all(self._is_known(s, case) for s in seen.sightings):
+                findings.append(self._explain.surprise(case, trial, *surprise))
         if entry is None:
             findings += (self._divergence(s) for s in seen.sightings if not self._is_known(s, case))
             if seen.memory and seen.memory.leak:

@@ -98,6 +98,8 @@ class Scope:
         if not item.about and not self.fit.keeps(item.program):
             return f"outside this check: {'; '.join(self.fit.limits()) or 'no default settings'}"
         is_more = Feature.AUTOCAST in item.needs or not OF_THE_SCHEDULE.issuperset(item.about)
+        if not item.about:  # the oracle would meet such an expectation in the port's place
+            is_more |= any(e.values.keys() - {"scale", "rejected"} for _, e in item.expectations)
         if self.is_schedule and Feature.SCALER in item.needs and is_more:
             return "more than a schedule"
         return next((self.left_out[s] for s in item.about if s in self.left_out), None)

@@ -1,5 +1,6 @@
 """What a port is held to: torch, a profile, a user's schedule, or another port."""
 
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -64,6 +65,11 @@ class Standard:
     def case_about(self, sighting: Sighting, cause: S) -> Case:
         """The one whose rule a report quotes. Those of torch's schedule may not hold here."""
         own = {case.name: case for case in self.own_cases}
+        if cause is S.INEXACT_SCALE and self.title and not isinstance(self.profile, Torch):
+            about = copy(CASES[cause.value])
+            kind = "double" if self.profile.held(0.1, is_started=False) == 0.1 else "float32"
+            about.rule = f"In {self.title}, the scale is a {kind} at all times."
+            return about
         if not own or sighting.symptom.call != "update" or cause not in _MOVES:
             return CASES[cause.value]
         scale, is_overflow = sighting.expected[-1].scale or 0.0, S.BACKOFF in sighting.act

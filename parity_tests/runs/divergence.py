@@ -126,7 +126,7 @@ def _cause(found: _Found, one: Run, other: Run) -> str:
         return "No gradients were recorded. Record before they are cleared."
     return (
         "The gradients are equal, so the optimizer differs: its kind, options or groups. "
-        "libtorch's C++ Adam does not give Python's bits, and ampparity.training.Adam does."
+        "If those are equal too, see that Java uses ampparity.training's, and not libtorch's."
     )
 
 

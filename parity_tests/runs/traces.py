@@ -23,6 +23,7 @@ class Traces(Course):
         traces = [Trace(first), Trace(second)]
         self._is_one_file = first.samefile(second)
         self._has_common_weights = False
+        self._without_steps = list(names)
         # What only one side has: how often, and at which step first.
         self._lone: Counter[tuple[str, str]] = Counter()
         self._lone_from: dict[tuple[str, str], int] = {}
@@ -32,6 +33,8 @@ class Traces(Course):
             for _, side, step in group:
                 runs[side].take(step)
                 present.append(runs[side])
+                if step.losses is not None and names[side] in self._without_steps:
+                    self._without_steps.remove(names[side])
             self._take(present)
         cut = (f"{trace.path} ends in half a line." for trace in traces if trace.is_cut_short)
         self.warning = " ".join(cut)
@@ -75,6 +78,8 @@ class Traces(Course):
         first, second = self.sides
         if self._is_one_file:
             core = "COULD NOT RUN: these are one and the same file. Give the trace of each run"
+        elif self._without_steps:
+            core = f"COULD NOT RUN: {self._without_steps[0]} has no steps. See why that run stopped"
         elif not self._has_common_weights:
             core = (
                 "COULD NOT RUN: the traces have no step with a parameter in common. "
@@ -118,7 +123,10 @@ class Traces(Course):
     def _lone_words(self) -> Iterator[str]:
         for (name, what), times in self._lone.items():
             where = f"{count(times, 'step')}, from step {self._lone_from[name, what]}"
-            yield f"only {name} has {where if what == 'a step' else f'{what[:80]} in {where}'}"
+            if what == "a step":
+                yield f"{name} has {where}, that the other lacks"
+            else:
+                yield f"only {name} has {what[:80]} in {where}"
 
 
 def _keyed(trace: Trace, side: int) -> Iterator[tuple[int, int, Step]]:

@@ -28,7 +28,7 @@ class _Part(NamedTuple):
     value: Any
 
     def __str__(self) -> str:
-        return ".".join(self.path) or "the file"
+        return ".".join(self.path) or "the whole file"
 
 
 def convert(source: Path, target: Path) -> tuple[list[str], list[str]]:

@@ -45,7 +45,7 @@ class TestkitTest {
     Path known = file("nan-factors-are-rejected: in 2.10\nnan-factors-are-accepted: in 2.13");
     assertThat(outcomes(Testkit.check(new Small(), known), "nan-factors.*").values())
         .hasSize(2)
-        .containsOnlyOnce("the testkit has no answers for it");
+        .satisfiesOnlyOnce(said -> assertThat(said).endsWith("has no answers for it"));
   }
 
   @Test

@@ -1,9 +1,14 @@
 package ampparity.training;
 
+import java.io.IOException;
+import java.io.UncheckedIOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HexFormat;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import org.bytedeco.javacpp.Loader;
+import org.bytedeco.pytorch.Tensor;
 
 /** Which libtorch the binding runs on. Python's bits need Python's build of it. */
 public final class Libtorch {
@@ -15,6 +20,7 @@ public final class Libtorch {
    * Runs on the libtorch in this folder, in the place of Maven's. Call it first in {@code main}.
    *
    * @param folder the {@code torch/lib} of a Python wheel that has the binding's version
+   * @throws IllegalArgumentException if it has no libtorch, or one of another version
    * @throws IllegalStateException if another libtorch is loaded already
    */
   public static synchronized void use(Path folder) {
@@ -26,6 +32,7 @@ public final class Libtorch {
     if (absolute.equals(chosen)) {
       return;
     }
+    requireTheBindingsVersion(absolute);
     System.setProperty("java.library.path", absolute.toString());
     System.setProperty("org.bytedeco.javacpp.pathsFirst", "true");
     System.setProperty("org.bytedeco.openblas.load", "none");
@@ -39,5 +46,27 @@ public final class Libtorch {
           "Another libtorch is loaded already. Call Libtorch.use before anything else of torch's.");
     }
     chosen = absolute;
+  }
+
+  /** Another version would fail to link, or crash. Only a wheel says which it is. */
+  private static void requireTheBindingsVersion(Path folder) {
+    Path file = folder.resolveSibling("version.py");
+    String binding = Tensor.class.getPackage().getImplementationVersion();
+    if (binding == null || !Files.exists(file)) {
+      return;
+    }
+    try {
+      Matcher wheel =
+          Pattern.compile("__version__ = .((\\d+\\.\\d+)\\.\\d+)").matcher(Files.readString(file));
+      if (wheel.find() && !binding.startsWith(wheel.group(2) + ".")) {
+        throw new IllegalArgumentException(
+            """
+            %s is of torch %s, but the binding is %s. Install that torch, or choose the binding in \
+            Maven: it is 2.13 with -Dtorch=2.13, and 2.10 without."""
+                .formatted(folder, wheel.group(1), binding));
+      }
+    } catch (IOException e) {
+      throw new UncheckedIOException(e);
+    }
   }
 }
