@@ -1,7 +1,6 @@
 package ampparity.amp;
 
 import org.bytedeco.javacpp.Pointer;
-import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.GenericList;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.IValueVector;
@@ -15,20 +14,14 @@ final class Arguments {
   private static final ThreadLocal<Arguments> OF_THE_THREAD =
       ThreadLocal.withInitial(Arguments::new);
 
-  final TensorList parameters;
-  private final IValue list;
-  private final IValueVector stack;
-  private IValue factor;
+  // All are retained, since the first call may come inside a caller's scope.
+  final TensorList parameters = new TensorList().retainReference();
+  // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
+  private final IValue list = new IValue(new GenericList((Pointer) parameters)).retainReference();
+  private final IValueVector stack = new IValueVector().retainReference();
+  private IValue factor = new IValue(1.0).retainReference();
 
-  private Arguments() {
-    try (PointerScope scope = new PointerScope()) {
-      parameters = new TensorList().retainReference();
-      // A List<Tensor> is a GenericList in all but name, and only that makes an IValue.
-      list = new IValue(new GenericList((Pointer) parameters)).retainReference();
-      stack = new IValueVector().retainReference();
-      factor = new IValue(1.0).retainReference();
-    }
-  }
+  private Arguments() {}
 
   static Arguments ofThisThread() {
     return OF_THE_THREAD.get();

@@ -9,6 +9,7 @@ import java.util.ArrayList;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
+import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.CompilationUnit;
 import org.bytedeco.pytorch.Function;
@@ -48,8 +49,8 @@ final class Kernels {
   }
 
   static boolean isLibtorch210() {
-    try (PointerScope scope = new PointerScope()) {
-      return torch.show_config().getString().contains("TORCH_VERSION=2.10.");
+    try (BytePointer config = torch.show_config()) {
+      return config.getString().contains("TORCH_VERSION=2.10.");
     }
   }
 
