@@ -28,6 +28,9 @@ from parity_tests.subjects.port import Children, torch_itself
 from parity_tests.subjects.subject import Launch, Subject
 from tests.support import ROOT, copy_of_the_sources, run
 
+REFERENCE = [
+    "_autocast", "_grad_scaler", "state/autocast", "state/floats", "state/scaler", "state/schedules",
+]  # fmt: skip
 JAVA = Path("java/amp/src/main")
 SHARED = [
     (" == ", " != "), (" != ", " == "), (" == ", " >= "), (" > ", " >= "), (" < ", " <= "),
@@ -68,7 +71,7 @@ def mutants(text):
 class Reference:
     def __init__(self, copy):
         self.copy = copy
-        self.files = [*copy.glob("python_ref/_[a-z]*.py"), *copy.glob("python_ref/state/[a-z]*.py")]
+        self.files = [copy / f"python_ref/{name}.py" for name in REFERENCE]
         self.subject = None
         os.environ["MUTATED"] = str(copy)
 
@@ -83,9 +86,11 @@ class Reference:
             "tests/test_python_conventions.py",
             "tests/test_guards.py",
             "parity_tests/test_reference.py",
+            "parity_tests/test_schedules.py",
+            "tests/test_real_scalers.py",
             "--noconftest",
             "-k",
-            "reference or guards",
+            "(reference or guards or schedules or replays) and not long",
         ]
         if (child := os.fork()) == 0:  # torch is loaded already, which saves seconds
             os.chdir(self.copy)

@@ -7,7 +7,7 @@ from parity_tests.protocol.profiles import read_profile, text_of_profile
 from python_ref.state.schedules import DeepSpeed, Torch
 from tests.planted.trials import causes
 
-OF_THE_SCALE = "profile or floor or ceiling or hysteresis or overflow-backs-off or inf-skips"
+OF_THE_SCALE = "profile or floor or ceiling or top or hysteresis or overflow-backs-off or inf-skips"
 
 
 @pytest.mark.parametrize(
