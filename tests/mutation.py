@@ -29,7 +29,8 @@ from parity_tests.subjects.subject import Launch, Subject
 from tests.support import ROOT, copy_of_the_sources, run
 
 REFERENCE = [
-    "_autocast", "_grad_scaler", "state/autocast", "state/floats", "state/scaler", "state/schedules",
+    "_autocast", "_grad_scaler",
+    "state/autocast", "state/floats", "state/scaler", "state/schedules",
 ]  # fmt: skip
 JAVA = Path("java/amp/src/main")
 SHARED = [

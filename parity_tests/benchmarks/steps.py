@@ -9,7 +9,7 @@ from parity_tests.runs.sides import ORACLE, Plan, ask_to_start, start_process
 from parity_tests.subjects.job import Job
 from python_ref.workloads.settings import WORKLOADS, Settings
 
-_ROUNDS, _ROUND_SECONDS = 11, 0.04
+_ROUNDS, _ROUND_SECONDS, _MOST_SECONDS = 11, 0.04, 25
 _JIT_STEPS = 2500  # small steps, for the JVM's compiler
 
 
@@ -77,10 +77,9 @@ def _start(job: Job, kind: str, plan: Plan) -> None:
 
 
 def in_turn(*jobs: Job) -> list[Samples]:
-    """Seconds for a step. A step that takes over a second gets one round and no more warm-up."""
-    first = max(job.call("advance", 1) for job in jobs)
-    if first > 1 and (second := [job.call("advance", 1) for job in jobs]) and max(second) > 1:
-        return [Samples([seconds]) for seconds in second]
+    """Seconds for a step. Very slow steps get fewer rounds."""
+    for job in jobs:
+        job.call("advance", 1)  # makes the optimizer's state
     steps = 1
     while max(job.call("advance", steps) for job in jobs) < _ROUND_SECONDS:
         steps *= 2
@@ -88,4 +87,6 @@ def in_turn(*jobs: Job) -> list[Samples]:
     for _ in range(_ROUNDS):
         for sample, job in zip(samples, jobs, strict=True):
             sample.values.append(job.call("advance", steps) / steps)
+        if steps * sum(sum(sample.values) for sample in samples) > _MOST_SECONDS:
+            break
     return samples

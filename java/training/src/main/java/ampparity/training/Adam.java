@@ -154,7 +154,7 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
           square = slot.get(PEAK).copy_(torch.maximum(slot.get(PEAK), square));
         }
         Tensor denominator =
-            square.sqrt().div_(correction.root().beside(square)).add_(eps.beside(square));
+            rootOf(square).div_(correction.root().beside(square)).add_(eps.beside(square));
         slot.parameter.addcdiv_(mean, denominator, correction.stepSize());
       }
     }

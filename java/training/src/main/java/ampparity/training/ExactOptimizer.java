@@ -12,6 +12,7 @@ import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
+import org.bytedeco.pytorch.global.torch;
 
 /**
  * An optimizer that does Python's operations in Python's order, and so gets its bits; and whose
@@ -34,9 +35,12 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     }
   }
 
+  private static final long LARGE = 1 << 20;
+
   private final List<Group<O>> groups = new ArrayList<>();
   private final Set<Long> held = new HashSet<>();
   private final TensorVector parameters;
+  private final Tensor scratch;
   // For a Recorder.
   long stepsTaken;
   List<Double> lastRates = List.of();
@@ -44,6 +48,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   ExactOptimizer() {
     try (PointerScope scope = new PointerScope()) {
       parameters = new TensorVector().retainReference();
+      scratch = torch.empty(0).retainReference();
     }
   }
 
@@ -116,6 +121,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     if (!parameters.isNull()) {
       slots().forEach(Slot::close);
       parameters.close();
+      scratch.close();
     }
   }
 
@@ -158,6 +164,19 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
       throw new IllegalArgumentException(
           getClass().getSimpleName() + " takes no sparse gradients. Use Sgd for those parameters.");
     }
+  }
+
+  /**
+   * The square root, until the next call. A large one reuses its memory, since fresh pages cost
+   * more than the arithmetic. Emptied first, the scratch takes the shape and strides of a new
+   * result.
+   */
+  final Tensor rootOf(Tensor square) {
+    boolean fits =
+        square.numel() >= LARGE
+            && square.is_cpu()
+            && square.scalar_type().value == scratch.scalar_type().value;
+    return fits ? torch.sqrt_out(scratch.resize_(0), square) : square.sqrt();
   }
 
   static Tensor decayed(Slot slot, double weightDecay) {

@@ -100,7 +100,7 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
           Tensor mean = slot.get(MEAN).lerp_(gradient, weight);
           square = square.addcmul(mean, mean, new Scalar(-1));
         }
-        Tensor denominator = square.sqrt().add_(eps.beside(square));
+        Tensor denominator = rootOf(square).add_(eps.beside(square));
         if (momentum != null) {
           Tensor velocity = slot.get(VELOCITY).mul_(momentum.beside(square));
           slot.parameter.add_(velocity.addcdiv_(gradient, denominator), stepSize);

@@ -42,6 +42,24 @@ class OptimizersTest {
   }
 
   @Test
+  void largeParametersThatShareTheScratchMoveAsSmallOnesDo() {
+    try (PointerScope scope = new PointerScope()) {
+      Tensor[] large = {torch.randn(1024, 1024), torch.randn(1024, 2048).t()};
+      Tensor[] small = {large[0].narrow(0, 0, 64).clone(), large[1].narrow(0, 0, 64).clone()};
+      TensorVector all = new TensorVector(large[0], large[1], small[0], small[1]);
+      for (Tensor parameter : all.get()) {
+        parameter.requires_grad_(true).square().sum().backward();
+      }
+      try (Adam adam = new Adam(all, 0.1)) {
+        adam.step();
+        adam.step();
+      }
+      assertThat(large[0].narrow(0, 0, 64).equal(small[0])).isTrue();
+      assertThat(large[1].narrow(0, 0, 64).equal(small[1])).isTrue();
+    }
+  }
+
+  @Test
   void badOptionsAndRepeatedParametersAreRefused() {
     TensorVector parameters = new TensorVector(torch.ones(1).set_requires_grad(true));
     try (Sgd sgd = new Sgd(parameters, 0.1)) {
