@@ -72,6 +72,15 @@ def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant
     assert searched(plant, "overflow keeps the tracker").text() == report.text()
 
 
+@pytest.mark.long
+def test_what_the_search_finds_can_share_an_entry_without_becoming_known(plant, tmp_path):
+    name, cases = "clamps at the smallest normal", [CASES["scale-sinks-to-subnormals"]]
+    whole = {"cases": cases, "examples": 300, "keyword": "test_case or search-scaler"}
+    assert causes(plant(name, **whole)) == ["scale-sinks-to-subnormals"]
+    plant(name, cases=cases, examples=0).pinned.write(known := tmp_path / "known.txt")
+    assert plant(name, known=known, **whole).exit_status == 1
+
+
 def test_level_core_leaves_out_misuse_in_cases_and_search(plant):
     assert searched(plant, "takes a second step").exit_status == 1
     report = searched(plant, "takes a second step", cases=SHORT, level="core")

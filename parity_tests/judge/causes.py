@@ -23,12 +23,15 @@ class Causes:
         self.seen_in: dict[S, str] = {}
         self.of: dict[Sighting, S] = {}
         self._harms: dict[S, set[Hashable]] = {}
+        self._plainest: dict[S, Sighting] = {}
 
     def add(self, shortest: Iterable[tuple[str, Sighting]], *, loosely: bool = False) -> None:
         """Each with the name of where it was seen. The plainest go first."""
         for name, sighting in sorted(shortest, key=lambda item: plainness(item[1])):
-            cause = self.of[sighting] = self.explaining(sighting, loosely) or sighting.cause
+            akin = self._akin(sighting) if loosely else None
+            cause = self.of[sighting] = self.explaining(sighting, loosely) or akin or sighting.cause
             self.seen_in.setdefault(cause, name)
+            self._plainest.setdefault(cause, sighting)
             if cause is sighting.cause:
                 self._harms.setdefault(cause, set()).update(sighting.harms)
 
@@ -42,6 +45,18 @@ class Causes:
         if sighting.cause is S.LONG_RUN:  # it shows no single call, so any that does says more
             own += (s for s, harms in self._harms.items() if _kinds(harms) & _kinds(sighting.harms))
         return next(chain(alike, own, (cause for cause in met if cause not in _COMMON)), None)
+
+    def _akin(self, sighting: Sighting) -> S | None:
+        """A cause with the same symptom and a suspect in common.
+
+        That is enough to share an entry of the report, but not to count as a known difference.
+        """
+        suspects = set(sighting.suspects) - _COMMON
+        for cause, plainest in self._plainest.items():
+            is_alike = (plainest.symptom, plainest.act) == (sighting.symptom, sighting.act)
+            if is_alike and suspects.intersection(plainest.suspects):
+                return cause
+        return None
 
 
 def _kinds(harms: set[Hashable]) -> set[Hashable]:
