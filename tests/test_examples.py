@@ -41,6 +41,7 @@ def cases(report, status):
 
 
 @of_each_release
+@pytest.mark.long
 def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
     classpath = amp_parity("classpath", cwd=tmp_path).stdout.strip()
     source = examples / "blog_port" / "BlogPort.java"
@@ -79,6 +80,7 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
 
 
 @of_each_release
+@pytest.mark.long
 def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
     port = ["--python", "sharded_port"]
     folder = examples / "sharded_grad_scaler"

@@ -39,6 +39,7 @@ def weights(file):
     return {name: tensor.tobytes() for name, tensor in load_file(file).items()}
 
 
+@pytest.mark.long
 def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
     common = ["Optimizers", "--precision", "FP16", "--init-scale", "1048576"]
     files = ["--save", "new/földer", "--json", "run.json", "--html", "run.html"]
