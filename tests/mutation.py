@@ -122,11 +122,13 @@ class Java:
         ]
         assert run(["mvn", "-B", "-pl", "java/amp", *goals], copy).returncode == 0
         others = [jar for jar in java_build.classpath() if "javacpp-amp" not in jar]
+        # It must see the mutant, so it goes into the mutant's class loader.
+        (bridge,) = (jar for jar in java_build.classpath() if "javacpp-amp-bridge" in jar)
         others += map(str, copy.glob("java/amp/target/dependency/*.jar"))
         options = [option for option in launches.jvm_options() if "java.class.path" not in option]
         options += [f"-Djava.class.path={os.pathsep.join(others)}", "-XX:TieredStopAtLevel=1"]
         self.launch = Launch(
-            (sys.executable, "-m", "tests.ports.java_mutants", str(copy), *options)
+            (sys.executable, "-m", "tests.ports.java_mutants", str(copy), bridge, *options)
         )
 
     def start(self, file):

@@ -16,15 +16,15 @@ OWN_TESTS = [f"ampparity.amp.{name}Test" for name in ("Autocast", "GradScaler", 
 
 
 class Host:
-    def __init__(self, folder, compiler):
-        self.folder, self.compiler = folder, compiler
+    def __init__(self, folder, bridge, compiler):
+        self.folder, self.bridge, self.compiler = folder, bridge, compiler
         self.classes, self.built = folder / "classes", folder / "java/amp/target"
         self.load("")
 
     def load(self, source):
         shutil.rmtree(self.classes, ignore_errors=True)
         shutil.copytree(self.folder / "java/amp/src/main/resources", self.classes)
-        path = [self.classes, self.built / "classes", self.built / "test-classes"]
+        path = [self.classes, self.built / "classes", self.built / "test-classes", self.bridge]
         classpath = f"{jpype.java.lang.System.getProperty('java.class.path')}:{path[1]}"
         arguments = ["-proc:none", "-cp", classpath, "-d", str(self.classes), source]
         if source.endswith(".java") and self.compiler.run(None, None, None, *arguments):
@@ -58,9 +58,9 @@ class Host:
         return self.driver.answer(request.decode()).encode() + b"\n"
 
 
-def main(channel, folder, *options):
+def main(channel, folder, bridge, *options):
     with java_class("javax.tools.ToolProvider", options) as tools:
-        channel.serve(Host(Path(folder), tools.getSystemJavaCompiler()).answer)
+        channel.serve(Host(Path(folder), bridge, tools.getSystemJavaCompiler()).answer)
 
 
 if __name__ == "__main__":
