@@ -59,6 +59,21 @@ def test_consecutive_hysteresis_is_that_of_our_guard(budget, history):
 
 
 @seeded
+@given(budgets)
+def test_deepspeed_gives_up_at_its_floor_only_once_the_budget_is_spent(budget):
+    scaler = Scaler(1.0, profile=DeepSpeed(hysteresis=budget, raise_error_at_min_scale=True))
+    given_up = [(scaler := scaler.after(True)).has_given_up for _ in range(budget)]
+    assert given_up == [False] * (budget - 1) + [True]
+
+
+@seeded
+@given(intervals)
+def test_flax_does_not_grow_once_it_is_past_its_interval(interval):
+    scaler = Scaler(4.0, growth_interval=interval, tracker=interval + 1, profile=Flax())
+    assert scaler.after(False).scale == 4
+
+
+@seeded
 @given(histories, intervals)
 def test_without_their_extras_three_profiles_are_torch(history, interval):
     for profile in (Keras(), Jmp(min_scale=0), Megatron(min_scale=0, hysteresis=1)):
