@@ -12,6 +12,7 @@ test: lint junit chromium
 	$(BIN)/pytest tests --numprocesses=2
 
 test-all: test
+	$(BIN)/pytest parity_tests -m long
 	$(BIN)/pytest tests -m long
 	$(BIN)/python -m tests.seed_table
 
