@@ -17,11 +17,16 @@ from python_ref.state.schedules import Torch
 
 
 class TooManySkipsError(RuntimeError):
-    """Raised by an update, once it is complete, at `max_consecutive_skips`."""
+    """The run cannot go on. An update raises it once it is complete, and the weights are whole."""
 
 
 class GradScaler:
-    """Stands in for `torch.amp.GradScaler`. The keyword-only arguments are guards, all off."""
+    """Stands in for `torch.amp.GradScaler`, and has its bits in any healthy run.
+
+    Where torch's would ruin the weights or stop training in silence, `update` raises
+    `TooManySkipsError`. With `guarded=False` it follows torch there too. The other keyword-only
+    arguments are limits that torch does not have, and are off by default.
+    """
 
     def __init__(
         self,
@@ -32,6 +37,7 @@ class GradScaler:
         growth_interval: int = 2000,
         enabled: bool = True,
         *,
+        guarded: bool = True,
         min_scale: float = -math.inf,
         max_scale: float = math.inf,
         hysteresis: int = 1,
@@ -45,10 +51,10 @@ class GradScaler:
             enabled = False
         if enabled and not (hysteresis >= 1 and max_consecutive_skips >= 1):
             raise ValueError("hysteresis and max_consecutive_skips must be at least 1.")
-        guards = Torch(min_scale, max_scale, hysteresis, max_consecutive_skips)
         self._state = Scaler(
-            init_scale, growth_factor, backoff_factor, growth_interval, enabled, profile=guards
-        ).validated(takes_nan=torch.__version__ >= "2.11")
+            init_scale, growth_factor, backoff_factor, growth_interval, enabled,
+            profile=Torch(min_scale, max_scale, hysteresis, max_consecutive_skips), guarded=guarded,
+        ).validated(takes_nan=torch.__version__ >= "2.11")  # fmt: skip
         self._skipped: dict[int, Callable[[], object]] = {}
         # The state knows optimizers by id, which stays theirs only while they are alive.
         self._in_use: list[Optimizer] = []
@@ -77,7 +83,7 @@ class GradScaler:
             raise ValueError("float16 gradients cannot be unscaled. Keep parameters in float32.")
         if any(gradient.is_complex() for gradient in gradients):
             raise NotImplementedError("Complex gradients cannot be unscaled. Use real parameters.")
-        found = _check_and_multiply(gradients, self._state.inverse_scale())
+        found = self._inspect(gradients, self._state.inverse_scale())
         self._state = self._state.unscaled(id(optimizer), found)
         self._in_use.append(optimizer)
 
@@ -96,7 +102,7 @@ class GradScaler:
             is_taken = self._state.takes_step(id(optimizer))
             result = optimizer.step(*args, **kwargs) if is_taken else None
         self._state = self._state.stepped(id(optimizer))
-        if self._state.progress(id(optimizer)).found is Found.OVERFLOW:
+        if self._state.progress(id(optimizer)).found.is_skip:
             self._skipped[id(optimizer)] = _loosely_held(optimizer)
         else:
             self._skipped.pop(id(optimizer), None)
@@ -112,9 +118,10 @@ class GradScaler:
             self._state = self._state.update_to(self._as_number(new_scale))
         self._in_use.clear()
         if new_scale is None and self._state.has_given_up:
+            raise TooManySkipsError(self._plight())
+        if alarm := self._state.alarm:
             raise TooManySkipsError(
-                f"{self._state.skips.consecutive} steps in a row were skipped, and the scale is "
-                f"{self._state.scale}. Look for inf or NaN in the loss and the data."
+                f"{alarm.value}. {self._plight()} To go on as torch would, pass guarded=False."
             )
 
     def was_skipped(self, optimizer: Optimizer) -> bool:
@@ -122,7 +129,7 @@ class GradScaler:
         return id(optimizer) in self._skipped and self._skipped[id(optimizer)]() is optimizer
 
     def skips(self) -> Skips:
-        """`total` and `consecutive`, up to the last update. The guards go by them."""
+        """`total` and `consecutive`, up to the last update. The guard and the limits go by them."""
         return self._state.skips
 
     def load_skips(self, skips: tuple[int, int]) -> None:
@@ -175,11 +182,10 @@ class GradScaler:
             return optimizer.step(*args, **kwargs | {"grad_scaler": self})
         is_scaled = self._state.progress(id(optimizer)).stage is Stage.READY
         if is_scaled:
-            self._state = self._state.checked(
-                id(optimizer), _check_and_multiply(_gradients(optimizer), 1)
-            )
+            found = self._inspect(_gradients(optimizer), 1)
+            self._state = self._state.checked(id(optimizer), found)
             self._in_use.append(optimizer)
-        overflow = self._state.progress(id(optimizer)).found is Found.OVERFLOW
+        overflow = self._state.progress(id(optimizer)).found.is_skip
         own = getattr(optimizer, "grad_scale", None)  # a further divisor, which the loop has set
         scale = _as_tensor(self._state.scale, self._device)
         optimizer.grad_scale = scale * (1 if own is None else own) if is_scaled else own
@@ -188,6 +194,26 @@ class GradScaler:
             return optimizer.step(*args, **kwargs)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
+
+    def _set_guarded(self, guarded: bool) -> bool:
+        """The test bed holds a user's scaler to torch with this. Returns what it was before."""
+        before, self._state = self._state.guarded, replace(self._state, guarded=guarded)
+        return before
+
+    def _inspect(self, gradients: list[torch.Tensor], factor: float) -> Found:
+        """Says what is in the gradients, and multiplies them by the factor."""
+        is_unsafe = self._state.is_unsafe(
+            lambda: not all((g * self._state.inverse_scale()).isfinite().all() for g in gradients)
+        )
+        found = _check_and_multiply(gradients, factor)
+        return Found.UNSAFE if is_unsafe and found is Found.FINITE else found
+
+    def _plight(self) -> str:
+        total, consecutive = self._state.skips
+        return (
+            f"{consecutive} steps in a row were skipped, {total} in all, and the scale is "
+            f"{self._state.scale}. Look for inf or NaN in the loss and the data."
+        )
 
     def _settings(self, name: str) -> Scaler:
         if not self._state.enabled and name not in self._set_by_hand:

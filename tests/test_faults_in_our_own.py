@@ -42,6 +42,7 @@ SCOPE = "try (PointerScope scope = new PointerScope()) {"
 SCOPES = [
     (file.name, found.start())
     for file in sorted((ROOT / JAVA).glob("*.java"))
+    if file.name != "Guard.java"  # the check turns the guard off, so GuardsTest counts its pointers
     for found in re.finditer(r"new PointerScope\(", file.read_text())
 ]
 

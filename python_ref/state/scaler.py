@@ -5,12 +5,13 @@ torch raises.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple, Self
 
 from python_ref.state.floats import FLOAT32_MAX, float32
+from python_ref.state.guard import Alarm, is_usable, patience_of
 from python_ref.state.schedules import Position, Profile, Torch
 
 
@@ -28,6 +29,11 @@ class Found(IntEnum):
     NOTHING = auto()
     FINITE = auto()
     OVERFLOW = auto()
+    UNSAFE = auto()  # finite, but the guard does not let them be unscaled and used
+
+    @property
+    def is_skip(self) -> bool:
+        return self >= Found.OVERFLOW
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,8 @@ class Scaler:
     spent: int = 0  # of the profile's budget of overflows
     has_given_up: bool = False  # at the last update
     skips: Skips = field(default_factory=Skips)
+    guarded: bool = False
+    alarm: Alarm | None = None  # the guard's, at the last update
 
     def validated(self, takes_nan: bool = False) -> Self:
         """Only construction checks the factors. After 2.10, torch's test lets NaN through."""
@@ -83,6 +91,12 @@ class Scaler:
     def inverse_scale(self) -> float:
         """Gradients are multiplied by this. Dividing them by the scale rounds differently."""
         return float32(1 / self.scale) if self.scale else math.copysign(math.inf, self.scale)
+
+    def is_unsafe(self, overflows_when_unscaled: Callable[[], bool]) -> bool:
+        """Whether the guard refuses finite gradients. Only a scale below 1 can enlarge them."""
+        if not self.guarded:
+            return False
+        return not is_usable(self.scale) or (abs(self.scale) < 1 and overflows_when_unscaled())
 
     def require_unscalable(self, optimizer: Hashable) -> None:
         self.require_started("unscale_")
@@ -123,9 +137,9 @@ class Scaler:
         if found is Found.NOTHING:
             raise AssertionError("No gradients were checked. Call step() before update().")
         at, profile = (ended := self._ended()).position, self.profile
-        is_overflow = found is Found.OVERFLOW
-        move = profile.after_overflow(at) if is_overflow else profile.after_clean(at)
-        return replace(ended, **move._asdict(), has_given_up=is_overflow and profile.gives_up(at))
+        move = profile.after_overflow(at) if found.is_skip else profile.after_clean(at)
+        has_given_up = found.is_skip and profile.gives_up(at)
+        return self._under_guard(replace(ended, **move._asdict(), has_given_up=has_given_up))
 
     def after(self, is_overflow: bool) -> Self:
         """A whole iteration."""
@@ -137,7 +151,7 @@ class Scaler:
         if not self.enabled:
             return self
         self.require_started("update")
-        return self._with_scale(scale)._ended()
+        return self._under_guard(self._with_scale(scale)._ended())
 
     def save(self) -> dict[str, Any]:
         if not self.enabled:
@@ -167,13 +181,24 @@ class Scaler:
         return Position(self.scale, *settings, self.tracker, self.skips.consecutive, self.spent)
 
     def _ended(self) -> Self:
-        total, consecutive = self.skips
-        skips = {
-            Found.NOTHING: self.skips,
-            Found.FINITE: Skips(total, 0),
-            Found.OVERFLOW: Skips(total + 1, consecutive + 1),
-        }
-        return replace(self, optimizers={}, skips=skips[self.worst_found])
+        (total, consecutive), found = self.skips, self.worst_found
+        skips = Skips(total + 1, consecutive + 1) if found.is_skip else Skips(total, 0)
+        skips = self.skips if found is Found.NOTHING else skips
+        return replace(self, optimizers={}, skips=skips, alarm=None)
+
+    def _under_guard(self, moved: Self) -> Self:
+        """A move to an unusable scale is not made, so catching the alarm cannot ruin a run."""
+        if not self.guarded:
+            return moved
+        kept = moved.scale if is_usable(moved.scale) else self.scale
+        if (found := self.worst_found) is Found.UNSAFE:
+            return replace(moved, scale=kept, alarm=Alarm.UNSAFE_STEP)
+        if not is_usable(moved.scale):
+            return replace(moved, scale=kept, alarm=Alarm.UNUSABLE_SCALE)
+        is_stuck = found.is_skip and abs(moved.scale) >= abs(self.scale)
+        if is_stuck and moved.skips.consecutive >= patience_of(self.profile):
+            return replace(moved, alarm=Alarm.STUCK)
+        return moved
 
     def _with_scale(self, scale: float) -> Self:
         if FLOAT32_MAX < abs(scale) < math.inf:

@@ -43,6 +43,7 @@ class Profile:
     min_scale: float = -math.inf
     max_scale: float = math.inf
     hysteresis: int = 1
+    max_consecutive_skips: float = math.inf
 
     def after_overflow(self, at: Position) -> Move:
         raise NotImplementedError
@@ -61,7 +62,7 @@ class Profile:
 
 @dataclass(frozen=True)
 class Torch(Profile):
-    """The options are our guards, which torch does not have. By default they change nothing."""
+    """The options are our limits, which torch does not have. By default they change nothing."""
 
     min_scale: float = -math.inf
     max_scale: float = math.inf

@@ -39,7 +39,7 @@ public class Planted implements AmpPort {
   public Scaler newScaler() {
     readFault();
     int interval = fault.equals("a default interval of 1000") ? 1000 : 2000;
-    return new Faulty(GradScaler.builder().growthInterval(interval).build());
+    return new Faulty(GradScaler.builder().guarded(false).growthInterval(interval).build());
   }
 
   @Override
@@ -48,6 +48,7 @@ public class Planted implements AmpPort {
     anyWasSkipped = false;
     return new Faulty(
         GradScaler.builder()
+            .guarded(false)
             .initScale(settings.initScale())
             .growthFactor(settings.growthFactor())
             .backoffFactor(settings.backoffFactor())

@@ -19,7 +19,7 @@ def _reference():
 
 
 def GradScaler(**settings):
-    return _reference().GradScaler(**settings)
+    return _reference().GradScaler(**settings, guarded=False)
 
 
 def autocast(**arguments):

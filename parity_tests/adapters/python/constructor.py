@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 
 from parity_tests.adapters.python.values import DEVICE, summary
 from parity_tests.protocol import ops
+from python_ref import GradScaler
 
 _TRIAL_SCALES = (4.0, 1024.0, 2.0**17, 2.0**24, 1.0)  # a floor or a ceiling may refuse some
 _FACTORS = ("growth_factor", "backoff_factor")
@@ -19,11 +20,19 @@ class Constructor:
 
     def __init__(self, kind: Any, *, is_schedule: bool, takes_factors: bool = True) -> None:
         self.kind, self.is_schedule = kind, is_schedule
+        self.has_met_a_guard = False
         self._settings = ["init_scale", *_FACTORS * takes_factors, "growth_interval"]
         self.takes_enabled = not is_schedule and takes(kind, "enabled")
         self._device = {"device": DEVICE} if not is_schedule and takes(kind, "device") else {}
 
     def __call__(self, op: ops.NewScaler) -> Any:
+        """The guard exists to depart from torch, so a port that has ours is checked without it."""
+        scaler = self._construct(op)
+        if isinstance(scaler, GradScaler):
+            self.has_met_a_guard |= scaler._set_guarded(False)
+        return scaler
+
+    def _construct(self, op: ops.NewScaler) -> Any:
         if op == ops.NewScaler() and not self.is_schedule:  # torch's defaults try the port's own
             return self.kind(**self._device)
         arguments = asdict(op)

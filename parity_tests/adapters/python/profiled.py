@@ -17,15 +17,15 @@ from python_ref.state.schedules import Profile, Torch
 
 
 def _new_scaler(profile: Profile, **settings: Any) -> Any:
-    scaler = python_ref.GradScaler(**settings)
+    scaler = python_ref.GradScaler(**settings, guarded=False)
     scaler._state = replace(scaler._state, profile=profile).validated()
     return scaler
 
 
 def _load(module: str, profile: Profile) -> object:
     scaler: object = partial(_new_scaler, profile)
-    if isinstance(profile, Torch):  # our guards, given as a user gives them
-        scaler = partial(python_ref.GradScaler, **options_of(profile))
+    if isinstance(profile, Torch):  # our limits, given as a user gives them
+        scaler = partial(python_ref.GradScaler, guarded=False, **options_of(profile))
     return SimpleNamespace(GradScaler=scaler, autocast=import_module(module).autocast)
 
 

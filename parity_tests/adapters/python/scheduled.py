@@ -27,7 +27,7 @@ class _Unrounded(Torch):
 
 class _Scheduled(GradScaler):
     def __init__(self, new_schedule: Constructor, **settings: Any) -> None:
-        super().__init__(**settings)
+        super().__init__(**settings, guarded=False)
         del settings["device"]
         self._schedule = new_schedule(ops.NewScaler(**settings))
         self._follow_the_schedule()

@@ -81,6 +81,8 @@ class Traits:
         self._note_order(new.kind, GradScaler)
         if adds_nothing(scaler, GradScaler):
             self.borrowed.append(Feature.SCALER)
+        if new.has_met_a_guard:
+            self.unseen.append("the guard, since it was checked with guarded=False")
         with suppress(Exception):
             if more := scaler.state_dict().keys() - state_dict(ops.Load()).keys():
                 self.unseen.append(f"the saved {', '.join(sorted(map(str, more)))}")

@@ -42,6 +42,8 @@ class Scalers:
         if self._plan.scale and id(scaler) not in self._started and call() not in self._scales:
             state = scaler.state_dict()
             self._patches.callback(scaler.load_state_dict, state)  # it may outlive the run
+            if isinstance(scaler, python_ref.GradScaler):  # its guard would end the run unjudged
+                self._patches.callback(scaler._set_guarded, scaler._set_guarded(False))
             backoff = self._plan.backoff or state["backoff_factor"]
             is_halved = self._plan.staggered and len(self._started) % 2
             first = self._plan.scale / 2 if is_halved else self._plan.scale

@@ -18,6 +18,7 @@ public class MyPort implements AmpPort {
   public Scaler newScaler(Settings settings) {
     GradScaler scaler =
         GradScaler.builder()
+            .guarded(false) // the guard departs from torch on purpose
             .initScale(settings.initScale())
             .growthFactor(settings.growthFactor())
             .backoffFactor(settings.backoffFactor())

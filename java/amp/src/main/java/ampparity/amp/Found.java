@@ -1,8 +1,14 @@
 package ampparity.amp;
 
-/** What was in an optimizer's gradients before they were unscaled, from harmless to worst. */
+/** What was in an optimizer's gradients <em>before</em> they were unscaled, the worst last. */
 enum Found {
   NOTHING,
   FINITE,
-  OVERFLOW
+  OVERFLOW,
+  /** Finite, but the guard does not let them be unscaled and used. */
+  UNSAFE;
+
+  boolean isSkip() {
+    return this == OVERFLOW || this == UNSAFE;
+  }
 }

@@ -18,6 +18,9 @@ import org.bytedeco.pytorch.Tensor;
  * scaler.update();
  * }</pre>
  *
+ * <p>Where torch's would ruin the weights or stop training in silence, {@link #update()} throws
+ * {@link TooManySkipsException}, unless the {@linkplain Builder#guarded guard} is off.
+ *
  * <p>A scaler owns no native memory, so it needs no closing and outlives any {@code PointerScope}.
  * It is for one thread at a time. Calls out of order throw {@link IllegalStateException} and leave
  * it usable.
@@ -103,8 +106,15 @@ public final class GradScaler {
     if (progress.stage != Stage.READY) {
       throw new IllegalStateException("These gradients are unscaled already. Call update() first.");
     }
-    progress.found = Kernels.unscale(target, (float) (1 / schedule.scale()));
+    progress.found = inspect(target, true);
     progress.stage = Stage.UNSCALED;
+  }
+
+  private Found inspect(Target target, boolean unscales) {
+    boolean isUnsafe = schedule.isUnsafe(target);
+    Found found =
+        unscales ? Kernels.unscale(target, (float) (1 / schedule.scale())) : Kernels.check(target);
+    return isUnsafe && found == Found.FINITE ? Found.UNSAFE : found;
   }
 
   /**
@@ -134,9 +144,8 @@ public final class GradScaler {
     }
     boolean isScaled = progress.stage == Stage.READY;
     if (target.optimizer() instanceof JavaOptimizer custom && custom.isFused()) {
-      progress.found = isScaled ? Kernels.check(target) : progress.found;
-      custom.stepScaled(
-          isScaled ? (float) schedule.scale() : null, progress.found == Found.OVERFLOW);
+      progress.found = isScaled ? inspect(target, false) : progress.found;
+      custom.stepScaled(isScaled ? (float) schedule.scale() : null, progress.found.isSkip());
     } else {
       if (isScaled) {
         unscale(target);
@@ -150,12 +159,14 @@ public final class GradScaler {
       }
     }
     progress.stage = Stage.STEPPED;
-    iteration.noteStep(target, progress.found == Found.OVERFLOW);
-    return progress.found != Found.OVERFLOW;
+    iteration.noteStep(target, progress.found.isSkip());
+    return !progress.found.isSkip();
   }
 
   /**
    * Ends the iteration, once all optimizers have had their step: backs off, or counts to growth.
+   *
+   * @throws TooManySkipsException if the run cannot go on
    */
   public void update() {
     if (!enabled) {
@@ -166,10 +177,8 @@ public final class GradScaler {
     if (found == Found.NOTHING) {
       throw new IllegalStateException("No gradients were checked. Call step() before update().");
     }
-    schedule.count(found);
-    schedule.move(found);
     iteration.clear();
-    schedule.requireNoCollapse();
+    schedule.update(found);
   }
 
   /**
@@ -180,9 +189,11 @@ public final class GradScaler {
       return;
     }
     schedule.requireStarted("update");
+    double before = schedule.scale();
     schedule.setScale(newScale);
-    schedule.count(iteration.worstFound());
+    Found found = iteration.worstFound();
     iteration.clear();
+    schedule.updateFrom(before, found);
   }
 
   /** Whether this optimizer's last step was skipped. An update does not change the answer. */
@@ -195,7 +206,7 @@ public final class GradScaler {
     return iteration.wasSkipped(new Target.Custom(optimizer));
   }
 
-  /** The skips up to the last update. Save them beside {@link #state()}: the guards go by them. */
+  /** The skips up to the last update. Save them beside {@link #state()}: the guard goes by them. */
   public Skips skips() {
     return new Skips(schedule.totalSkips, schedule.consecutiveSkips);
   }
@@ -285,6 +296,7 @@ public final class GradScaler {
     private double backoffFactor = 0.5;
     private int growthInterval = 2000;
     private boolean enabled = true;
+    private boolean guarded = true;
     private float minScale = Float.NEGATIVE_INFINITY;
     private float maxScale = Float.POSITIVE_INFINITY;
     private int hysteresis = 1;
@@ -322,7 +334,18 @@ public final class GradScaler {
       return this;
     }
 
-    /** Backoff stops here. By default it never does, and a run of NaN losses ruins the weights. */
+    /**
+     * The guard is on by default, and changes no bit of a healthy run. It makes an update throw
+     * {@link TooManySkipsException} before the scale falls to 2^-24, in the place of a step that
+     * unscaling would ruin, and after 50 skips in a row if the scale no longer falls. With false,
+     * the scaler is torch's at every scale.
+     */
+    public Builder guarded(boolean guarded) {
+      this.guarded = guarded;
+      return this;
+    }
+
+    /** Backoff stops here. */
     public Builder minScale(double minScale) {
       this.minScale = (float) minScale;
       return this;
@@ -368,7 +391,8 @@ public final class GradScaler {
           enabled,
           new Schedule(
               new State(enabled ? initScale : 1, growthFactor, backoffFactor, growthInterval, 0),
-              new Schedule.Guards(minScale, maxScale, hysteresis, maxConsecutiveSkips)));
+              new Schedule.Limits(minScale, maxScale, hysteresis, maxConsecutiveSkips),
+              guarded));
     }
 
     /** After 2.10, torch's test of the factors lets NaN through. */

@@ -72,15 +72,20 @@ final class Kernels {
         Tensor gradient = parameters.get(i).value().grad();
         if (gradient.defined()
             && seen.add(gradient.unsafeGetTensorImpl().address())
-            && !(gradient.is_sparse() ? gradient._values() : gradient)
-                .isfinite()
-                .all()
-                .item_bool()) {
+            && !isFinite(storedValues(gradient))) {
           names.add(parameters.get(i).key().getString(StandardCharsets.UTF_8));
         }
       }
       return names;
     }
+  }
+
+  static Tensor storedValues(Tensor gradient) {
+    return gradient.is_sparse() ? gradient._values() : gradient;
+  }
+
+  static boolean isFinite(Tensor values) {
+    return values.isfinite().all().item_bool();
   }
 
   /**

@@ -1,17 +1,14 @@
 package ampparity.amp;
 
 /**
- * Thrown by an update, once it is complete, when {@link GradScaler.Builder#maxConsecutiveSkips} is
- * reached. The scaler stays usable.
+ * The run cannot go on: the {@linkplain GradScaler.Builder#guarded guard} has stopped it, or {@link
+ * GradScaler.Builder#maxConsecutiveSkips} is reached. An update throws it once it is complete. The
+ * weights are whole, and the scaler stays usable.
  */
 public final class TooManySkipsException extends IllegalStateException {
   private static final long serialVersionUID = 1;
 
-  TooManySkipsException(long skips, double scale) {
-    super(
-        skips
-            + " steps in a row were skipped, and the scale is "
-            + scale
-            + ". Look for inf or NaN in the loss and the data.");
+  TooManySkipsException(String message) {
+    super(message);
   }
 }

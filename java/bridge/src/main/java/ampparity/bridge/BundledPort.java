@@ -22,7 +22,7 @@ public final class BundledPort implements AmpPort {
   @Override
   public Scaler newScaler(Settings settings) {
     return new Forwarding(
-        guarded()
+        builder()
             .initScale(settings.initScale())
             .growthFactor(settings.growthFactor())
             .backoffFactor(settings.backoffFactor())
@@ -33,12 +33,12 @@ public final class BundledPort implements AmpPort {
 
   @Override
   public Scaler newScaler() {
-    return new Forwarding(guarded().build());
+    return new Forwarding(builder().build());
   }
 
   /** {@code amp-parity check --profile torch,...} hands its options over as properties. */
-  private static GradScaler.Builder guarded() {
-    GradScaler.Builder builder = GradScaler.builder();
+  private static GradScaler.Builder builder() {
+    GradScaler.Builder builder = GradScaler.builder().guarded(false);
     option("min_scale").map(Double::valueOf).ifPresent(builder::minScale);
     option("max_scale").map(Double::valueOf).ifPresent(builder::maxScale);
     option("hysteresis").map(Integer::valueOf).ifPresent(builder::hysteresis);

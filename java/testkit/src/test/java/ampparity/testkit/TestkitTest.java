@@ -164,6 +164,7 @@ class TestkitTest {
     public Scaler newScaler(Settings settings) {
       GradScaler scaler =
           GradScaler.builder()
+              .guarded(false)
               .initScale(settings.initScale())
               .growthFactor(settings.growthFactor())
               .backoffFactor(settings.backoffFactor())
