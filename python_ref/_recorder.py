@@ -1,6 +1,5 @@
 """`Recorder`: writes a trace of a training run, for `amp-parity compare`. See docs/traces.md."""
 
-import json
 from collections.abc import Iterable
 from contextlib import ExitStack
 from os import PathLike
@@ -11,6 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from python_ref._digest import digest, number, of_bytes, summary
+from python_ref._files.kinds import TRACE_FORMAT
+from python_ref._files.trace import open_trace, text_of
 
 _MOST_NODES = 64
 
@@ -19,7 +20,8 @@ class Recorder:
     """Make it before the first step, and call `record` at the end of each.
 
     `scaler` may be torch's, ours or None. With `every`, the model's tensors are recorded only at
-    every so many steps. `step` is how many are done already.
+    every so many steps, and at the last one when the recorder is closed. `step` is how many are
+    done already; a trace in the file then goes on from there. Any other file is refused.
     """
 
     def __init__(
@@ -38,21 +40,25 @@ class Recorder:
         self._optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
         self._rates: dict[Optimizer, list[float]] = {}  # of those that have stepped
         self._noted: dict[str, dict[str, Any]] = {"inputs": {}, "tensors": {}}
-        self._cleanup = ExitStack()
-        if isinstance(file, str | PathLike):
-            Path(file).parent.mkdir(parents=True, exist_ok=True)
-            file = Path(file).open("w", encoding="utf-8")  # noqa: SIM115 (until close)
-            self._cleanup.callback(file.close)
-        self._file = file
-        for optimizer in self._optimizers:
-            self._cleanup.enter_context(optimizer.register_step_pre_hook(self._note_step))
-        self._write({
-            "format": "amp-parity-trace", "version": 1,
+        self._unsampled: dict[str, Any] | None = None  # the last step, if it lacks the tensors
+        header = {
+            "format": TRACE_FORMAT, "version": 2,
             "libtorch": torch.__version__.partition("+")[0],
             "build": of_bytes(torch.__config__.show().encode()),
             "threads": torch.get_num_threads(),
-        })  # fmt: skip
-        self._write(self._state() | self._weights())
+        }  # fmt: skip
+        start = self._state() | self._weights()
+        # The file comes last, so that a wrong argument leaves it as it was.
+        with ExitStack() as cleanup:
+            for optimizer in self._optimizers:
+                cleanup.enter_context(optimizer.register_step_pre_hook(self._note_step))
+            if isinstance(file, str | PathLike):
+                self._file = cleanup.enter_context(open_trace(Path(file), header, start))
+            else:
+                self._file = file
+                self._write(header)
+                self._write(start)
+            self._cleanup = cleanup.pop_all()
 
     def inputs(self, *batch: torch.Tensor) -> None:
         """Adds the inputs of this step."""
@@ -74,15 +80,19 @@ class Recorder:
             "precision": _precision_of(losses[0]) if losses else None,
             **self._noted,
         }
-        if self._step % self._every == 0:
-            gradients = ((name, p.grad) for name, p in self._model.named_parameters())
-            line["gradients"] = {name: summary(g) for name, g in gradients if g is not None}
-            line |= self._weights()
-        self._write(line)
+        is_sampled = self._step % self._every == 0
+        self._write(line | self._gradients() | self._weights() if is_sampled else line)
+        self._unsampled = None if is_sampled else line
         self._rates, self._noted = {}, {"inputs": {}, "tensors": {}}
 
     def close(self) -> None:
-        self._cleanup.close()
+        """Writes the last step again with the model's tensors, if it was not sampled."""
+        line, self._unsampled = self._unsampled, None
+        with self._cleanup:
+            if line and not self._rates:  # or else the weights are those of a later step
+                gradients = self._gradients()
+                is_cleared = not any(g["norm"] for g in gradients["gradients"].values())
+                self._write(line | ({} if is_cleared else gradients) | self._weights())
 
     def __enter__(self) -> Self:
         return self
@@ -93,6 +103,10 @@ class Recorder:
     def _state(self) -> dict[str, Any]:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
         return {"step": self._step, "scale": number(scale), "random": digest(torch.get_rng_state())}
+
+    def _gradients(self) -> dict[str, Any]:
+        found = ((name, p.grad) for name, p in self._model.named_parameters())
+        return {"gradients": {name: summary(g) for name, g in found if g is not None}}
 
     def _weights(self) -> dict[str, Any]:
         return {
@@ -105,7 +119,7 @@ class Recorder:
             self._rates[optimizer] = [float(group["lr"]) for group in optimizer.param_groups]
 
     def _write(self, line: dict[str, Any]) -> None:
-        self._file.write(json.dumps(line, separators=(",", ":")) + "\n")
+        self._file.write(text_of(line))
         self._file.flush()  # so that a killed run leaves all its steps
 
 

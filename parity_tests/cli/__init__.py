@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from parity_tests.cli import outputs
 from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
+from python_ref._files.output import OutputError
 
 
 def main() -> NoReturn:
@@ -16,7 +17,7 @@ def main() -> NoReturn:
         from parity_tests.cli.app import run
 
         sys.exit(run())
-    except CouldNotRun as error:
+    except (CouldNotRun, OutputError) as error:
         from parity_tests.reports.text import printable
 
         print(f"amp-parity: {printable(str(error))}", file=sys.stderr)

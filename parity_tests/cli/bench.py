@@ -8,7 +8,7 @@ from typer import Option
 from parity_tests.benchmarks import checks, micro, models, steps
 from parity_tests.benchmarks.results import Results
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_writable
+from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.reports.pages import page
 from parity_tests.subjects.launches import require_device
 
@@ -35,7 +35,8 @@ def bench(
 ) -> None:
     """Time the Java port against torch. It takes a few minutes, on an otherwise idle machine."""
     require_device(device)
-    require_writable(json, html)
+    reports = Reports("bench", json=json, html=html)
+    require_safe(reports.outputs)
     results = Results([], device)
     parts = _PARTS | {"models": lambda device: models.measure([models.SAMPLE, *(model or [])])}
     for part in [only] if only else parts:
@@ -43,7 +44,7 @@ def bench(
             print(f"{ratio.what}: {ratio.ratio:.2f} of {ratio.against}", file=sys.stderr)
             results.ratios.append(ratio)
     print(results.text())
-    if json:
-        json.write_bytes(results.as_json())
-    if html:
-        html.write_bytes(page("bench.html", results.verdict, results=results))
+    reports.write(
+        json=results.as_json,
+        html=lambda: page("bench", "bench.html", results.verdict, results=results),
+    )

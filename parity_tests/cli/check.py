@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_writable
+from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.errors import PARITY, CouldNotRun
 from parity_tests.judge import core
 from parity_tests.reports.junit import junit_xml
@@ -53,22 +53,24 @@ def check(
     """Compare a port with torch. With no port named: the bundled reference and Java port."""
     port = flags.port(python, java, classpath, command)
     known = KnownFailures.read(known_failures) if known_failures else None
-    if write_known_failures and write_known_failures.exists():
-        kept = KnownFailures.read(write_known_failures)
-        known = replace(kept, entries={**(known or kept).entries, **kept.entries})
-    require_writable(junit, json, html, write_known_failures)
+    reports = Reports("check", json=json, html=html, junit=junit)
+    require_safe(reports.outputs, [known_failures, write_known_failures])
+    if write_known_failures:  # the list may be the input too, since writing it keeps what is in it
+        if write_known_failures.is_file():
+            kept = KnownFailures.read(write_known_failures)
+            known = replace(kept, entries={**(known or kept).entries, **kept.entries})
+        require_safe([(known or KnownFailures()).output(write_known_failures)])
     report = core.check(
         port, profile=profile, known=known, seed=seed, examples=examples, level=level,
         keyword=keyword, device=device, timeout=timeout, jobs=jobs,
     )  # fmt: skip
     write_replays(fault.shortest for fault in report.faults)
     print(report.text(replayable=True))
-    if junit:
-        junit.write_bytes(junit_xml(report))
-    if json:
-        json.write_bytes(report.as_json())
-    if html:
-        html.write_bytes(page("check.html", report.verdict, report=report))
+    reports.write(
+        junit=lambda: junit_xml(report),
+        json=report.as_json,
+        html=lambda: page("check", "check.html", report.verdict, report=report),
+    )
     return _pin(report, write_known_failures) if write_known_failures else report.exit_status
 
 

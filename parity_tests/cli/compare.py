@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Argument
 
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_apart, require_writable
-from parity_tests.reports.pages import page
+from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.runs.traces import Traces
 
 
@@ -18,17 +17,9 @@ def compare(
     html: flags.Html = None,
 ) -> int:
     """Compare the traces of two training runs, and say where they part, and why."""
-    require_apart([first, second], [json, html])
-    require_writable(json, html)
+    reports = Reports("compare", json=json, html=html)
+    require_safe(reports.outputs, [first, second])
     record = Traces(first, second)
     print(record.text())
-    if json:
-        json.write_bytes(record.as_json())
-    if html:
-        from parity_tests.runs.charts import of_training  # matplotlib takes a second to import
-
-        charts = of_training(record)
-        html.write_bytes(
-            page("training.html", record.verdict, record=record, charts=charts, remark="")
-        )
+    reports.write(json=record.as_json, html=lambda: record.as_page("compare"))
     return record.exit_status

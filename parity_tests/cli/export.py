@@ -6,11 +6,12 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from parity_tests.cli.outputs import require_writable
-from parity_tests.errors import CouldNotRun
+from parity_tests.cli.outputs import require_safe
 from parity_tests.reports.text import one_line
 from parity_tests.runs.own_model import PATIENCE, load, start_source
 from parity_tests.runs.sides import wheel_libtorch
+from python_ref._files.kinds import MODEL
+from python_ref._files.output import Output
 from python_ref.workloads.settings import Precision
 
 
@@ -26,19 +27,9 @@ def export(
 ) -> None:
     """Write a model's graph and weights as one file that Java trains, with eager torch's bits."""
     wheel_libtorch(otherwise="")
-    require_writable(out)
-    if out.is_file() and out.stat().st_size and not _is_a_model(out):
-        raise CouldNotRun(
-            f"{out} is not an exported model, and would be lost. Choose another path."
-        )
+    require_safe([Output(out, MODEL)])
     with ExitStack() as stack:
         load(source := start_source(stack), function, seed)
         source.ask("export", str(out), precision)
         print(*source.receive(PATIENCE), sep="\n")
     print(one_line(f"EXPORTED: {function} to {out}, in {precision}, with the bits of eager torch"))
-
-
-def _is_a_model(file: Path) -> bool:
-    with file.open("rb") as opened:
-        header = opened.read(min(int.from_bytes(opened.read(8), "little"), 2**25))
-    return b'"format":"amp-parity-model"' in header

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_writable
+from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.runs.loop.child import check_in_a_child
 
 
@@ -22,9 +22,9 @@ def loop(
     json: flags.Json = None,
 ) -> int:
     """Check a training loop: the scale changes nothing, and an overflow leaves no trace."""
-    require_writable(json)
+    reports = Reports("loop", json=json)
+    require_safe(reports.outputs)
     report = check_in_a_child(function, timeout)
     print(report.text())
-    if json:
-        json.write_bytes(report.as_json())
+    reports.write(json=report.as_json)
     return report.exit_status

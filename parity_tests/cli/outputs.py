@@ -3,15 +3,15 @@
 import argparse
 import errno
 import io
-import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
+from parity_tests.reports import kinds
+from python_ref._files.output import Output
 
 
 class _Unheard(io.FileIO):
@@ -37,53 +37,46 @@ def outlive_the_reader() -> None:
     )
 
 
+class Reports:
+    """The files that a command's --json, --html and --junit name."""
+
+    def __init__(self, command: str, **paths: Path | None) -> None:
+        of_flag = {
+            "json": kinds.JSON_OF[command],
+            "html": kinds.page_of(command),
+            "junit": kinds.JUNIT,
+        }
+        self._outputs = {flag: Output(path, of_flag[flag]) for flag, path in paths.items() if path}
+        self.outputs = list(self._outputs.values())
+
+    def write(self, **contents: Callable[[], bytes]) -> None:
+        for flag, output in self._outputs.items():
+            output.write(contents[flag]())
+
+
+def require_safe(outputs: Sequence[Output], inputs: Iterable[Path | None] = ()) -> None:
+    """Every command calls this before its work starts, with all that it will write."""
+    read = list(filter(None, inputs))
+    for index, output in enumerate(outputs):
+        if output.is_among(read):
+            raise CouldNotRun(f"{output.path} is an input, and would be lost. Choose another path.")
+        if output.is_among(other.path for other in outputs[:index]):
+            raise CouldNotRun(f"{output.path} is named for two outputs. Give each its own path.")
+    for output in outputs:
+        output.require_writable()
+
+
 def remove_old_verdicts(arguments: Sequence[str]) -> None:
-    """First of all, since even a mistyped flag would otherwise leave the last run's PARITY."""
+    """This comes first of all, since even a mistyped flag would leave the last run's PARITY."""
+    if "--help" in arguments or not arguments or arguments[0] not in kinds.JSON_OF:
+        return
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--json", "--junit", "--html"):
         parser.add_argument(flag, nargs="?", type=Path)
-    named = vars(parser.parse_known_args(arguments)[0]).values()
-    for file in filter(None, named if "--help" not in arguments else ()):
-        with suppress(OSError):  # require_writable says so
-            if file.is_file() and _is_a_report(file):
-                os.truncate(file, 0) if file.is_symlink() else file.unlink()
-
-
-def _is_a_report(file: Path) -> bool:
-    """A file of the user's that was named by mistake is not lost to a run that is refused."""
-    with file.open("rb") as opened:
-        start = opened.read(1000)
-    is_input = b"amp-parity-replay" in start or b"amp-parity-trace" in start
-    return b"amp-parity" in start and not is_input and start[:1] in b"{<"
-
-
-def require_no_loss(*files: Path | None) -> None:
-    """For files of tensors. A shell pattern easily puts one of the user's in such a place."""
-    for file in filter(None, files):
-        if file.is_file() and file.stat().st_size:
-            with file.open("rb") as opened:
-                if opened.read(9)[8:] != b"{":
-                    raise CouldNotRun(
-                        f"{file} is no safetensors file, and would be lost. Name a new file."
-                    )
-
-
-def require_apart(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
-    for read, written in product(filter(None, inputs), filter(None, outputs)):
-        if read.exists() and written.exists() and read.samefile(written):
-            raise CouldNotRun(f"{written} is an input, and would be lost. Choose another path.")
-
-
-def require_writable(*files: Path | None) -> None:
-    """Before the work starts, and without touching a file that is there. Makes the folders."""
-    for file in filter(None, files):
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            is_new = not os.path.lexists(file)
-            file.open("ab").close()
-            if is_new:
-                file.unlink()
-        except OSError as error:
-            raise CouldNotRun(
-                f"Cannot write {file}: {error.strerror}. Choose another path."
-            ) from None
+    named, others = parser.parse_known_args(arguments[1:])
+    inputs = [Path(word) for other in others for word in (other, other.partition("=")[2])]
+    for output in Reports(arguments[0], **vars(named)).outputs:
+        with suppress(OSError):  # require_safe will say what is wrong
+            if output.holds_earlier_output() and not output.is_among(inputs):
+                output.require_writable()
+                output.write(b"") if output.path.is_symlink() else output.path.unlink()

@@ -8,12 +8,14 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from parity_tests.cli import flags
-from parity_tests.cli.outputs import require_apart, require_no_loss, require_writable
-from parity_tests.errors import CouldNotRun
-from parity_tests.reports.pages import page
+from parity_tests.cli.outputs import Reports, require_safe
+from parity_tests.errors import DIVERGENCE, CouldNotRun
+from parity_tests.reports.text import printable
 from parity_tests.runs.own_model import OwnModel, start_source
-from parity_tests.runs.sides import Plan, start_sides, wheel_libtorch
+from parity_tests.runs.sides import Plan, kinds_of_sides, start_sides, wheel_libtorch
 from parity_tests.subjects.launches import require_device
+from python_ref._files.kinds import CHECKPOINT, WEIGHTS
+from python_ref._files.output import Output
 from python_ref.workloads.settings import WORKLOADS, Precision, Settings, Size
 
 _SCALER = "The scaler"
@@ -39,7 +41,7 @@ def train(
     device: flags.Device = "cpu",
     natives: Annotated[
         Literal["wheel", "maven"],
-        Option(case_sensitive=False, help="Java's libtorch. On Maven's, drift is only measured."),
+        Option(case_sensitive=False, help="Java's libtorch. Maven's has another BLAS."),
     ] = "wheel",
     ranks: Annotated[int, Option(min=1, max=8, help="Data-parallel processes on each side.")] = 1,
     seed: Annotated[int, Option(min=0, max=2**31 - 1)] = 0,
@@ -107,13 +109,16 @@ def train(
         )
     if clip is not None and not clip > 0:
         raise CouldNotRun("--clip must be above 0. Leave it out for no clipping.")
-    saved = (
-        [save / f"{side}.safetensors" for side in ("torch", "reference", "java")] if save else []
-    )
-    require_writable(json, html, checkpoint, *saved)
-    require_no_loss(checkpoint, *saved)
-    require_apart([resume, weights], [json, html])
-    require_apart([weights], [checkpoint])
+    reports = Reports("train", json=json, html=html)
+    saved = {
+        side: Output(save / f"{side}.safetensors", WEIGHTS)
+        for side in kinds_of_sides(ranks)
+        if save
+    }
+    outputs = [*reports.outputs, *saved.values()]
+    require_safe(outputs, [resume, weights])
+    if checkpoint:  # it may be the one that is resumed, which the run then carries forward
+        require_safe([*outputs, Output(checkpoint, CHECKPOINT)], [weights])
     if plan.on_wheel:
         wheel_libtorch()  # with another torch, say so before Java is built
     with ExitStack() as stack:
@@ -140,20 +145,15 @@ def train(
             )
             record = comparison.run(lambda: progress.advance(task))
         print(record.text())
-        if save:
-            comparison.save_weights(save)
-        if checkpoint:
-            comparison.save_checkpoint(checkpoint, checkpoint_side)
-        if spoiled := ", ".join(comparison.spoiled_buffers()[:12]):
-            print(f"Warning: The run ends with inf or NaN in {spoiled}.", file=sys.stderr)
-    if json:
-        json.write_bytes(record.as_json())
-    if html:
-        from parity_tests.runs.charts import of_training  # matplotlib takes a second to import
-
-        charts = of_training(record)
         remark = "The sides train at the same time, so their times are rough."
-        html.write_bytes(
-            page("training.html", record.verdict, record=record, charts=charts, remark=remark)
-        )
+        reports.write(json=record.as_json, html=lambda: record.as_page("train", remark))
+        try:
+            if save:
+                comparison.save_weights(save)
+            if checkpoint:
+                comparison.save_checkpoint(checkpoint, checkpoint_side)
+        except CouldNotRun as refusal:
+            if record.exit_status != DIVERGENCE:
+                raise
+            print(f"amp-parity: {printable(str(refusal))}", file=sys.stderr)
     return record.exit_status

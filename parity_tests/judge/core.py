@@ -58,6 +58,7 @@ def check(
     given = [*standard.cases(device), *known.own_cases()] if cases is None else list(cases)
     if len({case.name for case in given}) < len(given):
         raise ValueError("Two cases have the same name. Give each its own.")
+    known = known.for_cases(given)
     selects = selector(keyword)
     chosen = list(filter(selects, given))
     searches = list(filter(selects, parts(examples, seed)))

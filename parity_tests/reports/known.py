@@ -17,7 +17,8 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.notation import text_of, values_in
-from parity_tests.reports.text_files import MOST_CALLS, read_text, write_whole
+from parity_tests.reports.text_files import MOST_CALLS, read_text
+from python_ref._files.output import Kind, Output, OutputError
 
 VERSION = 2
 FOUND = "found-"  # names an entry that has a program of its own
@@ -73,10 +74,26 @@ class KnownFailures:
         return cls(*_Reader(Path(path)).read())
 
     def write(self, path: str | PathLike[str]) -> None:
-        blocks = [f"version: {VERSION}\nedition: {self.edition}"]
-        blocks += ("\n".join(_lines(name, entry)) for name, entry in self.entries.items())
-        blocks += filter(None, ["\n".join(self.last_comments)])
-        write_whole(Path(path), ("\n\n".join(blocks) + "\n").encode())
+        """Keeps the reasons and comments of a list that is there already."""
+        output, known = self.output(Path(path)), self._as_listed()
+        try:
+            output.require_writable()
+            if output.holds_earlier_output():
+                known = known._with_the_words_of(self.read(path))
+            blocks = [f"version: {VERSION}\nedition: {self.edition}"]
+            blocks += ("\n".join(_lines(name, entry)) for name, entry in known.entries.items())
+            blocks += filter(None, ["\n".join(known.last_comments)])
+            output.write(("\n\n".join(blocks) + "\n").encode())
+        except OutputError as error:
+            raise CouldNotRun(str(error)) from None
+
+    def output(self, path: Path) -> Output:
+        return Output(path, Kind("a list of known failures", self._recognises))
+
+    def for_cases(self, given: Iterable[Case]) -> Self:
+        """Puts each entry under its case's own name, which a file may spell otherwise."""
+        names = {_listed_name(case.name): case.name for case in given}
+        return replace(self, entries={names.get(n, n): e for n, e in self.entries.items()})
 
     def renewed(self, entries: Iterable[tuple[str, Entry]]) -> Self:
         """In the old order, and with the comments of entries that are gone."""
@@ -91,7 +108,7 @@ class KnownFailures:
         return [_case(name, entry) for name, entry in self.entries.items() if entry.program]
 
     def cases(self, given: Iterable[Case]) -> Iterator[Case]:
-        by_name = {case.name.lower(): case for case in (*CASES.values(), *self.own_cases(), *given)}
+        by_name = {case.name: case for case in (*CASES.values(), *self.own_cases(), *given)}
         for name, entry in self.entries.items():
             if name not in by_name:
                 close = get_close_matches(name, by_name, n=1)
@@ -101,10 +118,40 @@ class KnownFailures:
                 raise CouldNotRun(f"{entry.where}: {name} has fewer calls than are pinned.")
             yield by_name[name]
 
+    def _as_listed(self) -> Self:
+        entries = {_listed_name(name): entry for name, entry in self.entries.items()}
+        if len(entries) < len(self.entries):
+            raise CouldNotRun(
+                "Two cases differ only in letter case, punctuation or after 80 characters, and "
+                "so a list cannot tell them apart. Rename one."
+            )
+        return replace(self, entries=entries)
+
+    def _with_the_words_of(self, old: Self) -> Self:
+        """An entry that was not read from a file has only a generated reason."""
+        reasons = {name: entry.reason for name, entry in old.entries.items()}
+        merged = old.renewed(
+            (name, entry if entry.where else replace(entry, reason=reasons.get(name, entry.reason)))
+            for name, entry in self.entries.items()
+        )
+        more = (line for line in self.last_comments if line not in merged.last_comments)
+        return replace(merged, last_comments=[*merged.last_comments, *more])
+
+    def _recognises(self, file: Path) -> bool:
+        """Much text reads as `name: reason`, so a list must have our heading or our cases."""
+        try:
+            entries, _, _ = (reader := _Reader(file)).read()
+        except CouldNotRun:
+            return False
+        names = {*CASES, *map(_listed_name, self.entries)}
+        has_our_cases = bool(entries) and entries.keys() <= names
+        return has_our_cases or reader.heading == {"version", "edition"}
+
 
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path, self._edition, self._pins_read = path, 1, 0
+        self.heading: set[str] = set()
         self._entries: dict[str, Entry] = {}
         self._comments: list[str] = []
         self._pins: dict[tuple[int, str], tuple[str, str]] = {}
@@ -146,6 +193,7 @@ class _Reader:
         if entry is None:
             raise CouldNotRun(f"{where}: cannot read {line[:80]!r}. Write `case-name: reason`.")
         name, reason = entry[1].lower()[:80], entry[2]
+        self.heading |= {name} & {"version", "edition"}
         if name == "version":
             if reason not in ("1", str(VERSION)):
                 raise CouldNotRun(f"{where}: only versions 1 and 2 are known. Upgrade amp-parity.")
@@ -165,6 +213,13 @@ class _Reader:
             self._pins, self._program = {}, []
             self._entries[name] = Entry(reason, self._pins, self._program, self._comments, where)
             self._comments = []
+
+
+def _listed_name(name: str) -> str:
+    """A file has one word in lower case for each case, and some words mean something else."""
+    word = re.sub(r"[^\w-]+", "-", name.lower())
+    is_reserved = word in ("", "version", "edition") or word.startswith("search-")
+    return (f"case-{word}" if is_reserved else word)[:80]
 
 
 def _case(name: str, entry: Entry) -> Case:

@@ -5,7 +5,7 @@ from typing import Any
 from parity_tests.reports.text import printable
 
 
-def page(template: str, verdict: str, **values: Any) -> bytes:
+def page(command: str, template: str, verdict: str, **values: Any) -> bytes:
     import jinja2  # here, since most checks write no page
 
     environment = jinja2.Environment(
@@ -15,4 +15,5 @@ def page(template: str, verdict: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return printable(environment.get_template(template).render(values, verdict=verdict)).encode()
+    text = environment.get_template(template).render(values, command=command, verdict=verdict)
+    return printable(text).encode()

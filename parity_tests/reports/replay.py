@@ -12,7 +12,9 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.world import first_objection
 from parity_tests.reports.findings import Finding
+from parity_tests.reports.kinds import REPLAY
 from parity_tests.reports.text_files import MOST_CALLS, read_text
+from python_ref._files.output import Output, OutputError
 
 FORMAT, VERSION = "amp-parity-replay", 1
 
@@ -61,9 +63,8 @@ def write_replays(findings: Iterable[Finding]) -> None:
     for finding in (finding for finding in findings if finding.program):
         calls = ",\n".join(f"    {op}" for op in finding.program)
         head = f'  "format": "{FORMAT}",\n  "version": {VERSION},'
-        path = Path(finding.replay_file)
+        content = f'{{\n{head}\n  "program": [\n{calls}\n  ]\n}}\n'
         try:
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(f'{{\n{head}\n  "program": [\n{calls}\n  ]\n}}\n', encoding="utf-8")
-        except OSError as error:  # the verdict matters more than the file
-            print(f"Cannot write {path}: {error.strerror}.", file=sys.stderr)
+            Output(Path(finding.replay_file), REPLAY).write(content.encode())
+        except OutputError as error:  # the verdict matters more than the file
+            print(error, file=sys.stderr)

@@ -23,17 +23,3 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")  # all that matters in them is ASCII
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A failure leaves the old file, with the reasons that a user wrote into it."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.new")
-    try:
-        draft.write_bytes(content)
-        if target.exists():
-            draft.chmod(target.stat().st_mode)
-        draft.replace(target)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise CouldNotRun(f"Cannot write {path}: {error.strerror}. It is as it was.") from None

@@ -91,14 +91,19 @@ def ask_to_start(job: Job, kind: str, plan: Plan) -> None:
         job.ask("start", asdict(plan.settings))
 
 
-def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side]:
-    """The stack ends them. With one rank, they serve any number of runs on the same natives."""
+def kinds_of_sides(ranks: int) -> dict[str, list[str]]:
+    """What each rank of each side trains with."""
     kinds = {name: [name] * ranks for name in (ORACLE, "reference", "java")}
     if ranks > 1:
         kinds["mixed"] = ["java", *[ORACLE] * (ranks - 1)]
+    return kinds
+
+
+def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side]:
+    """The stack ends them. With one rank, they serve any number of runs on the same natives."""
     sides = []
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    for name, members in kinds.items():
+    for name, members in kinds_of_sides(ranks).items():
         store = f"{folder}/{name}"
         titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
         jobs = [

@@ -18,10 +18,12 @@ from parity_tests.adapters.own.script import CODES, Script
 from parity_tests.adapters.own.sizes import Sizes
 from parity_tests.adapters.own.trial import Compiled, Region, Trial
 from parity_tests.adapters.own.weights import Weights
+from python_ref._files.kinds import MODEL, MODEL_FORMAT
+from python_ref._files.output import Output
 from python_ref.checkpoint import _file
 from python_ref.workloads.trainer import DTYPES
 
-FORMAT, VERSION = "amp-parity-model", "1"
+VERSION = "1"
 
 
 def export(
@@ -46,9 +48,8 @@ def export(
         **{graph.name: graph.script.plan for graph in graphs},
     }
     tensors = {weight.name: weight.original for weight in weights.all}
-    _file.write(
-        file, tensors, {"format": FORMAT, "version": VERSION, "model": json.dumps(description)}
-    )
+    metadata = {"format": MODEL_FORMAT, "version": VERSION, "model": json.dumps(description)}
+    _file.write(Output(file, MODEL), tensors, metadata)
     notes = [f"Its inputs are {graphs[0].sizes}, where each n is free."]
     notes += [
         f"A batch of one row is refused in {g.name}." for g in graphs if not g.sizes.takes_one_row
