@@ -1,4 +1,4 @@
-"""python -m parity_tests.adapters.convert IN OUT"""
+"""python -m parity_tests.adapters.convert IN OUT MODEL_KEY"""
 
 from pathlib import Path
 
@@ -7,9 +7,9 @@ from python_ref.checkpoint import CheckpointError
 from python_ref.checkpoint._convert import convert
 
 
-def main(channel: Channel, source: str, target: str) -> None:
+def main(channel: Channel, source: str, target: str, model: str) -> None:
     try:
-        channel.report(convert(Path(source), Path(target)))
+        channel.report(convert(Path(source), Path(target), model))
     except CheckpointError as error:
         raise Refusal(str(error)) from None
 

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
-from parity_tests.cli.outputs import require_no_loss
-from parity_tests.errors import CouldNotRun
+from parity_tests.cli.outputs import require_safe
 from parity_tests.reports.text import printable
 from parity_tests.subjects import launches
 from parity_tests.subjects.job import start_job
+from python_ref._files.kinds import CHECKPOINT
+from python_ref._files.output import Output
 
 
 def convert(
@@ -17,14 +18,17 @@ def convert(
         Path, Argument(metavar="IN.pth", help="Or the folder of a Hugging Face Trainer.")
     ],
     target: Annotated[Path, Argument(metavar="OUT.safetensors")],
+    model: Annotated[
+        str, Option(metavar="KEY", help="Where the trained weights are, if there are several sets.")
+    ] = "",
 ) -> None:
     """Turn a torch.save file into a checkpoint that Java reads. No code from it is run."""
-    is_input = target.resolve().is_relative_to(source.resolve()) and target.exists()
-    if is_input or target.is_dir():
-        raise CouldNotRun(f"{target} is an input, or a folder. Name a new file to write.")
-    require_no_loss(target)
-    with start_job("The converter", launches.adapter("convert", str(source), str(target))) as job:
-        taken, left_out = job.receive()
+    require_safe([Output(target, CHECKPOINT)], [source, *source.glob("*")])
+    command = launches.adapter("convert", str(source), str(target), model)
+    with start_job("The converter", command) as job:
+        taken, left_out, lacking = job.receive()
     print(printable(f"Wrote {target}: {', '.join(taken)}"))
     if left_out:
         print(printable(f"Left out: {', '.join(left_out)}"))
+    if lacking:
+        print(f"Not in the input, and so not restored by a resume: {', '.join(lacking)}")

@@ -1,9 +1,9 @@
 """Saves and loads a training run, as one safetensors file that Java reads and writes too.
 
-A save is atomic. A load checks everything first, and changes nothing if it fails.
+A save is atomic. It replaces only an earlier save of the same kind, and never a good one with one
+that has turned to inf or NaN. A load is exact, or it fails and changes nothing.
 """
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +12,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from python_ref.checkpoint import _file, _layout, _ranks
+from python_ref.checkpoint import (
+    _file,
+    _layout,
+    _optimizers,
+    _plan,
+    _ranks,
+    _restoration,
+    _schedulers,
+    _weights,
+)
 from python_ref.checkpoint._file import CheckpointError
-from python_ref.checkpoint._restoration import Restoration as _Restoration
 
 __all__ = ["Checkpoint", "CheckpointError", "Progress", "load_weights", "save_weights"]
 
@@ -44,18 +52,16 @@ class Checkpoint:
     ) -> None:
         self._model, self._scaler, self._all_ranks = model, scaler, all_ranks
         self._optimizers, self._schedulers = _listed(optimizers), _listed(schedulers)
+        self._require_all_schedulers()
 
     def save(self, file: str | Path, progress: Progress) -> None:
         """Call it after `scaler.update()`."""
+        self._require_all_schedulers()
         content = _content_of(self._model, Path(file), "model.")
-        for optimizer in self._optimizers:
-            content.add_optimizer(optimizer.state_dict(), type(optimizer))
-            if not self._schedulers and "initial_lr" in optimizer.param_groups[0]:
-                warnings.warn(
-                    f"{file} is saved without the optimizer's scheduler, so a resumed run will "
-                    "differ. Give Checkpoint its schedulers.",
-                    stacklevel=2,
-                )
+        self._add_optimizers(content)
+        content.run.schedulers = [
+            _schedulers.described(scheduler, self._optimizers) for scheduler in self._schedulers
+        ]
         for scheduler in self._schedulers:
             content.add_scheduler(scheduler.state_dict())
         counts = {"progress.step": progress.step, "progress.position": progress.position}
@@ -66,27 +72,60 @@ class Checkpoint:
         content.tensors |= {key: _layout.number(count, int) for key, count in counts.items()}
         random = {key: generator.get_state() for key, generator in self._generators().items()}
         content.tensors |= random
-        if self._all_ranks:
+        rank, content.run.ranks = _ranks.place()
+        if is_for_all := self._all_ranks and _ranks.is_joined():
             content.tensors |= _ranks.of_the_others(self._model, random)
-        if not self._rank:
-            content.write(Path(file), _layout.metadata(progress.labels))
+        elif content.run.ranks > 1:
+            content.run.only_rank = rank
+        if rank == 0 or not is_for_all:
+            content.write_checkpoint(Path(file), progress.labels)
 
-    def load(self, file: str | Path, labels: Mapping[str, str] = {}) -> Progress:
-        """Restores all parts. Of `labels`, those that the file has too must be equal."""
+    def load(
+        self,
+        file: str | Path,
+        labels: Mapping[str, str] = {},
+        *,
+        replay_schedulers: bool = False,
+        any_ranks: bool = False,
+    ) -> Progress:
+        """Restores all parts. Of `labels`, those that the file has too must be equal.
+
+        With `replay_schedulers`, schedulers whose state the file lacks are stepped once for each
+        step of the run. With `any_ranks`, the file may be from other ranks than the present ones.
+        """
+        self._require_all_schedulers()
+        rank, size = _ranks.place()
         with _file.opened(Path(file)) as stored:
-            restoration = _Restoration(stored, self._rank)
-            progress = Progress(*restoration.of_progress(labels))
-            restoration.of_weights(self._model)
-            restoration.of_optimizers(self._optimizers)
-            restoration.of_schedulers(self._schedulers)
-            restoration.of_scaler(self._scaler)
-            restoration.of_generators(self._generators())
-            restoration.carry_out()
+            plan = _plan.Plan(stored, rank)
+            progress = Progress(*_restoration.plan_progress(plan, labels))
+            if not any_ranks:
+                _restoration.require_the_same_ranks(plan, rank, size)
+            _restoration.plan_weights(plan, self._model)
+            _optimizers.plan_optimizers(plan, self._optimizers, self._model)
+            replay_to = progress.step if replay_schedulers else None
+            _schedulers.plan_schedulers(plan, self._schedulers, self._optimizers, replay_to)
+            _restoration.plan_scaler(plan, self._scaler)
+            _restoration.plan_generators(plan, self._generators())
+            plan.carry_out()
         return progress
 
-    @property
-    def _rank(self) -> int:
-        return _ranks.rank() if self._all_ranks else 0
+    def _require_all_schedulers(self) -> None:
+        if _schedulers.is_one_left_out(self._schedulers, self._optimizers):
+            raise CheckpointError(
+                "An optimizer has a scheduler that Checkpoint was not given, so a resumed run "
+                "would differ. Write Checkpoint(model, optimizers, scaler, [scheduler])."
+            )
+
+    def _add_optimizers(self, content: _layout.Content) -> None:
+        """A parameter outside the model, such as one of a loss, is saved with its optimizer."""
+        known = _weights.names_of_parameters(self._model)
+        for index, optimizer in enumerate(self._optimizers):
+            groups = [group["params"] for group in optimizer.param_groups]
+            names = [[known[p][0] if p in known else None for p in group] for group in groups]
+            content.add_optimizer(optimizer.state_dict(), _optimizers.kind_of(optimizer), names)
+            for position, parameter in enumerate(p for group in groups for p in group):
+                if parameter not in known:
+                    content.tensors[f"optimizer.{index}.parameter.{position}"] = parameter
 
     def _generators(self) -> dict[str, torch.Generator]:
         generators = {"random.cpu": torch.default_generator}
@@ -98,15 +137,14 @@ class Checkpoint:
 
 def save_weights(file: str | Path, model: torch.nn.Module) -> None:
     """Writes only the model's state dict, under its own names."""
-    _content_of(model, Path(file), "").write(Path(file), {"format": "pt"})
+    _content_of(model, Path(file), "").write_weights(Path(file))
 
 
 def load_weights(file: str | Path, model: torch.nn.Module) -> None:
     """Loads only the model: from a checkpoint, any safetensors file, or an index of shards."""
     with _file.opened(Path(file)) as stored:
-        restoration = _Restoration(stored)
-        restoration.of_weights(model)
-        restoration.carry_out()
+        _restoration.plan_weights(plan := _plan.Plan(stored), model)
+        plan.carry_out()
 
 
 def _listed(parts: Any) -> list[Any]:
@@ -121,16 +159,4 @@ def _content_of(model: torch.nn.Module, file: Path, prefix: str) -> _layout.Cont
             raise CheckpointError(
                 f"{file} was not written, since {name} has no values yet. Run the model first."
             )
-    # A mask may hold -inf on purpose.
-    buffers = ((n, b) for n, b in model.named_buffers() if prefix + n in content.tensors)
-    if spoiled := [
-        n
-        for n, b in buffers
-        if b.is_floating_point() and not (b.to_dense().float() < torch.inf).all()
-    ]:
-        warnings.warn(
-            f"{file} is saved with inf or NaN in {', '.join(spoiled[:12])}. A skipped step does "
-            "not undo what an overflow did to a buffer, so keep an earlier checkpoint.",
-            stacklevel=3,
-        )
     return content

@@ -1,24 +1,28 @@
 """safetensors files that are written atomically, and checked before they are read."""
 
+import io
 import json
-import os
 import re
-import shutil
-import threading
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import psutil
 import safetensors
 import safetensors.torch
 import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
-_LARGEST_HEADER = 2**25
-_WRITER, _BLANK = "amp-parity", "00000000"
+from python_ref._files.kinds import LARGEST_HEADER, WRITER
+from python_ref._files.output import Output, OutputError
+from python_ref.checkpoint import _spoilage
+
+EXTRAS = "__python__"  # all that is no plain tensor, and that only Python can use
+_BLANK = "00000000"
 _CHECKSUM = re.compile(rb'"crc32":"([0-9a-f]{8})"')
+_MOST_NAMED = 12
 
 
 class CheckpointError(Exception):
@@ -39,47 +43,36 @@ class Stored:
         return tensor
 
 
-def write(file: Path, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
+def write(output: Output, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> None:
     """Whatever happens, the path has the old file or the new one."""
-    target = Path(os.path.realpath(file))  # a link stays a link
-    # A folder, since safetensors may make temporary files of its own beside the one it writes.
-    workshop = target.with_name(f"{target.name}.{os.getpid()}.{threading.get_native_id()}.partial")
-    partial = workshop / "file"
     try:
-        workshop.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(target)
-        # The umask has had its say on the folder.
-        mode = (target if target.is_file() else workshop).stat().st_mode & 0o666
-        workshop.chmod(0o700)
-        marks = {**metadata, "writer": _WRITER, "crc32": _BLANK}
-        safetensors.torch.save_file(dict(_storable(tensors)), partial, marks)
-        with partial.open("r+b") as stream:
-            position, checksum = _checksum(stream)
-            stream.seek(position)
-            stream.write(checksum.encode())
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(
-            f"{file} cannot be written ({error}), and is as it was. "
-            "Make room, or choose another path."
-        ) from None
+        with output.draft() as draft:
+            _keep_a_good_file(output.path, tensors)
+            marks = {**metadata, "writer": WRITER, "crc32": _BLANK}
+            safetensors.torch.save_file(dict(_storable(tensors)), draft, marks)
+            with draft.open("r+b") as stream:
+                position, checksum = _checksum(stream)
+                stream.seek(position)
+                stream.write(checksum.encode())
+    except OutputError as error:
+        raise CheckpointError(str(error)) from None
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(str(output.failure(str(error)))) from None
     except (KeyError, NotImplementedError) as error:  # a dtype or layout that safetensors lacks
         raise CheckpointError(
-            f"{file} was not written, since it cannot hold {error}. Convert those tensors."
+            f"{output.path} was not written, since it cannot hold {error}. Convert those tensors."
         ) from None
-    finally:
-        shutil.rmtree(workshop, ignore_errors=True)
+
+
+def read_extras(stored: torch.Tensor) -> Any:
+    return torch.load(io.BytesIO(stored.numpy().tobytes()), "cpu", weights_only=True)
 
 
 @contextmanager
 def opened(file: Path) -> Iterator[Stored]:
     with ExitStack() as stack:
         try:
-            shards = _shards_of(file) if file.name.lower().endswith(".index.json") else [file]
-            stored = Stored(file, [_checked(shard, stack) for shard in shards])
+            stored = Stored(file, [_checked(shard, stack) for shard in shards_of(file)])
         except OSError as error:
             raise CheckpointError(
                 f"{error.filename or file} cannot be read ({error.strerror}). Check the path."
@@ -87,7 +80,10 @@ def opened(file: Path) -> Iterator[Stored]:
         yield stored
 
 
-def _shards_of(index: Path) -> list[Path]:
+def shards_of(index: Path) -> list[Path]:
+    """A file that is no index is its own only shard."""
+    if index.suffix.lower() != ".json":
+        return [index]
     try:
         names = set(json.loads(index.read_bytes())["weight_map"].values())
         return [index.with_name(name) for name in sorted(names)]
@@ -101,7 +97,7 @@ def _checked(file: Path, stack: ExitStack) -> Any:
         handle = stack.enter_context(_open(file))
         marks = handle.metadata() or {}
         # Someone else's key of that name means something else.
-        is_ours = marks.get("writer") == _WRITER or marks.get("format", "").startswith(_WRITER)
+        is_ours = marks.get("writer") == WRITER or marks.get("format", "").startswith(WRITER)
         if is_ours and _checksum(stream)[1] != marks.get("crc32"):
             raise _damaged(file, "fails its checksum")
     return handle
@@ -124,7 +120,7 @@ def _check_start(file: Path, start: bytes) -> None:
                 f"Convert it: amp-parity convert {file} OUT.safetensors"
             )
         raise CheckpointError(f"{file} is not a safetensors file. Check the path.")
-    if (length := int.from_bytes(start[:8], "little")) > _LARGEST_HEADER:
+    if (length := int.from_bytes(start[:8], "little")) > LARGEST_HEADER:
         raise _damaged(file, f"claims a header of {length} bytes, over the limit of 32 MiB")
 
 
@@ -146,21 +142,44 @@ def _storable(tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.
     """Copies only what safetensors cannot take as it is, such as the second of two tied weights."""
     storages = set()
     for name, tensor in tensors.items():
-        plain = tensor.detach().to_dense().resolve_conj().contiguous()
+        plain = tensor.detach().to_dense().resolve_conj().resolve_neg().contiguous()
         storage = plain.untyped_storage()
         is_shared = storage.data_ptr() in storages or storage.nbytes() != plain.nbytes
         storages.add(storage.data_ptr())
         yield name, plain.clone() if is_shared else plain
 
 
-def _remove_abandoned(file: Path) -> None:
-    """What a killed process left of its save."""
-    pattern = rf"{re.escape(file.name)}\.(\d{{1,9}})(\.\d+)?\.partial"
-    for other in file.parent.iterdir():
-        if (found := re.fullmatch(pattern, other.name)) and not psutil.pid_exists(int(found[1])):
-            shutil.rmtree(other, ignore_errors=True)
-            with suppress(OSError):
-                other.unlink()  # Java's is a file
+def _keep_a_good_file(file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    named = {**tensors, **(_tensors_in(tensors[EXTRAS]) if EXTRAS in tensors else {})}
+    odd = {name: found for name, tensor in named.items() if (found := _spoilage.oddities(tensor))}
+    if odd and (spoilt := _spoilt_since(file, odd)):
+        raise CheckpointError(
+            f"{file} is kept as it was, since the new one would have inf or NaN in "
+            f"{', '.join(spoilt[:_MOST_NAMED])}. Resume from the file, or save under another name."
+        )
+    if with_nan := [name for name in odd if "NaN" in odd[name]]:
+        warnings.warn(
+            f"{file} is saved with NaN in {', '.join(with_nan[:_MOST_NAMED])}.", stacklevel=5
+        )
+
+
+def _spoilt_since(file: Path, odd: Mapping[str, set[str]]) -> list[str]:
+    try:
+        with _open(file) as handle:
+            old = Stored(file, [handle])
+            inner = _tensors_in(old[EXTRAS]) if EXTRAS in old.keys else {}
+            return _spoilage.newly_spoilt(odd, lambda n: old[n] if n in old.keys else inner.get(n))
+    except (CheckpointError, FileNotFoundError):  # there is no good file to keep
+        return []
+
+
+def _tensors_in(extras: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {
+        f"{name}{keystr(path)}": leaf
+        for name, value in read_extras(extras).items()
+        for path, leaf in tree_flatten_with_path(value)[0]
+        if torch.is_tensor(leaf)
+    }
 
 
 def _damaged(file: Path, cause: str) -> CheckpointError:

@@ -3,18 +3,21 @@
 import io
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy
 import torch
 from torch.utils._pytree import tree_map_only
 
-from python_ref.checkpoint import _file
+from python_ref._files import kinds
+from python_ref._files.output import Output
+from python_ref.checkpoint import _file, _run
 from python_ref.checkpoint._file import CheckpointError
 
-FORMAT, VERSION = "amp-parity-checkpoint", "1"
+VERSION = "2"
 LABEL = "label."
 SCALER_KEYS = {
     "scale": float,
@@ -23,22 +26,10 @@ SCALER_KEYS = {
     "growth_interval": int,
     "_growth_tracker": int,
 }
-EXTRAS = "__python__"  # all that is no plain tensor, and that only Python can use
-IN_JAVA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
-
-
-def metadata(labels: Mapping[str, str]) -> dict[str, str]:
-    return {"format": FORMAT, "version": VERSION} | {
-        f"{LABEL}{k}": str(v) for k, v in labels.items()
-    }
 
 
 def number(value: Any, kind: type = float) -> torch.Tensor:
     return torch.tensor(kind(value), dtype=torch.float64 if kind is float else torch.int64)
-
-
-def read_extras(stored: torch.Tensor) -> Any:
-    return torch.load(io.BytesIO(stored.numpy().tobytes()), "cpu", weights_only=True)
 
 
 class Content:
@@ -46,7 +37,7 @@ class Content:
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.optimizers = 0
+        self.run = _run.Run()
         self._extras: dict[str, Any] = {}
 
     def add_weights(self, state_dict: Mapping[str, Any], prefix: str) -> None:
@@ -56,10 +47,22 @@ class Content:
             else:
                 self._extras.setdefault("weights", {})[prefix + name] = value
 
-    def add_optimizer(self, state_dict: Mapping[str, Any], kind: type | None = None) -> None:
-        prefix, groups = f"optimizer.{self.optimizers}.", state_dict["param_groups"]
+    def add_optimizer(
+        self,
+        state_dict: Mapping[str, Any],
+        kind: str | None = None,
+        names: Sequence[list[str | None]] = (),
+    ) -> None:
+        """`names` has those of the parameters in each group."""
+        index, groups = len(self.run.optimizers), state_dict["param_groups"]
+        prefix, described, other_options = f"optimizer.{index}.", _run.Optimizer(kind), []
         for position, group in enumerate(groups):
             self.tensors[f"{prefix}group.{position}.lr"] = number(group.get("lr") or 0)
+            options = {name: _run.encoded(group[name]) for name in group if name != "params"}
+            if type(options.get("lr")) in (int, float):
+                del options["lr"]
+            described.groups.append(_run.Group(names[position] if names else None, options))
+            other_options.append({n: group[n] for n in options if options[n] == _run.IN_EXTRAS})
         # By position, since old versions of torch numbered parameters by their address.
         keys = [key for group in groups for key in group["params"]]
         rest = {key: state_dict["state"][key] for key in state_dict["state"].keys() - set(keys)}
@@ -70,13 +73,10 @@ class Content:
                     self.tensors[f"{prefix}state.{position}.{name}"] = tensor
                 if not torch.is_tensor(value) or value.layout != torch.strided:
                     rest.setdefault(position, {})[name] = value
-        is_plain = all("initial_lr" not in g and type(g.get("lr")) in (int, float) for g in groups)
-        if rest or not is_plain or kind not in (None, *IN_JAVA):
-            options = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-            self._extras.setdefault("optimizers", {})[self.optimizers] = dict(state_dict) | {
-                "state": rest, "param_groups": options, "kind": kind and kind.__name__,
-            }  # fmt: skip
-        self.optimizers += 1
+        if rest or any(other_options) or state_dict.keys() - {"state", "param_groups"}:
+            others = {**state_dict, "state": rest, "param_groups": other_options}
+            self._extras.setdefault("optimizers", {})[index] = others
+        self.run.optimizers.append(described)
 
     def add_scheduler(self, state_dict: Mapping[str, Any]) -> None:
         self._extras.setdefault("schedulers", []).append(state_dict)
@@ -85,15 +85,24 @@ class Content:
         for key, kind in SCALER_KEYS.items():
             self.tensors[f"scaler.{key}"] = number(state_dict[key], kind)
 
-    def write(self, file: Path, metadata: Mapping[str, str]) -> None:
-        extras = {EXTRAS: self._packed_extras(file)} if self._extras else {}
-        _file.write(file, self.tensors | extras, metadata)
+    def write_checkpoint(self, file: Path, labels: Mapping[str, str]) -> None:
+        run = msgspec.json.encode(self.run).decode()
+        metadata = {"format": kinds.CHECKPOINT_FORMAT, "version": VERSION, "run": run}
+        metadata |= {f"{LABEL}{key}": str(value) for key, value in labels.items()}
+        self._write(Output(file, kinds.CHECKPOINT), metadata)
+
+    def write_weights(self, file: Path) -> None:
+        self._write(Output(file, kinds.WEIGHTS), {"format": "pt"})
+
+    def _write(self, output: Output, metadata: Mapping[str, str]) -> None:
+        extras = {_file.EXTRAS: self._packed_extras(output.path)} if self._extras else {}
+        _file.write(output, self.tensors | extras, metadata)
 
     def _packed_extras(self, file: Path) -> torch.Tensor:
         try:
             plain = tree_map_only(numpy.generic, lambda value: value.item(), self._extras)
             torch.save(plain, stream := io.BytesIO())
-            read_extras(packed := torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
+            _file.read_extras(packed := torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
         except (pickle.PickleError, AttributeError, TypeError) as error:
             what = re.search(r"GLOBAL (\S+)|$", str(error))
             raise CheckpointError(

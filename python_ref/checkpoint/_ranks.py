@@ -1,13 +1,22 @@
 """What each rank of a data-parallel run has for itself: its random state and its buffers."""
 
+import os
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as distributed
 
 
-def rank() -> int:
-    return distributed.get_rank() if distributed.is_initialized() else 0
+def place() -> tuple[int, int]:
+    """Gives this process's rank, and how many there are. It may not have joined them yet."""
+    if is_joined():
+        return distributed.get_rank(), distributed.get_world_size()
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else (0, 1)
+
+
+def is_joined() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
 
 
 def of_the_others(
@@ -17,12 +26,18 @@ def of_the_others(
     saved, gathered = model.state_dict(), {}
     buffers = model.named_buffers(remove_duplicate=False)
     own = {f"model.{name}": buffer for name, buffer in buffers if name in saved} | dict(random)
-    for name in sorted(own) if distributed.is_initialized() else ():
+    for name in sorted(own):
         tensor = own[name].detach()
         rows = torch.zeros(distributed.get_world_size(), tensor.nbytes, dtype=torch.uint8)
-        rows[rank()] = tensor.flatten().contiguous().view(torch.uint8)
-        rows = rows.cuda() if distributed.get_backend() == "nccl" else rows
+        rows[distributed.get_rank()] = tensor.flatten().contiguous().view(torch.uint8)
+        rows = rows.to(_device_of_the_group())
         distributed.all_reduce(rows)
         for other in range(1, len(rows)):
             gathered[f"rank.{other}.{name}"] = rows[other].view(tensor.dtype).view(tensor.shape)
     return gathered
+
+
+def _device_of_the_group() -> str:
+    """The backend's name does not tell: a group that has only NCCL may be called "undefined"."""
+    devices = [pair.partition(":")[0] for pair in distributed.get_backend_config().split(",")]
+    return "cpu" if "cpu" in devices else devices[0]

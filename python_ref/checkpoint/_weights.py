@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+LORA_ADVICE = (
+    "Put it on its base model with peft's PeftModel.from_pretrained, and write that whole model "
+    "with python_ref.checkpoint.save_weights."
+)
+
 
 def matched(stored: Iterable[str], model: torch.nn.Module) -> tuple[dict[str, str], list[str]]:
     """For each of the model's names that the file serves, the file's; and the file's others."""
@@ -25,6 +30,24 @@ def matched(stored: Iterable[str], model: torch.nn.Module) -> tuple[dict[str, st
     outdated = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     others = (key for key in given if key not in computed)
     return sources, [key for key in others if not any(re.search(old, key) for old in outdated)]
+
+
+def names_of_parameters(model: torch.nn.Module) -> dict[torch.Tensor, list[str]]:
+    """A tied parameter has several. A wrapper around the whole model changes none."""
+    names: dict[torch.Tensor, list[str]] = {}
+    for name, parameter in _unwrapped(dict(model.named_parameters(remove_duplicate=False))).items():
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+def advice_on(unexpected: Iterable[str]) -> str:
+    """Someone else's file may be right for the model, and only need its own library to load it."""
+    if any(".lora_" in name for name in unexpected):
+        return f"It holds a LoRA adapter. {LORA_ADVICE}"
+    return (
+        "If it is from Hugging Face, it may have older names, which from_pretrained changes as it "
+        "loads. Load it that way, and write it anew with python_ref.checkpoint.save_weights."
+    )
 
 
 def _place(value: Any) -> object:

@@ -1,0 +1,192 @@
+"""Restores optimizers with their options, or says how they differ from those that were saved."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+
+from python_ref.checkpoint import _run, _weights
+from python_ref.checkpoint._plan import Keys, Plan, stripped
+
+_PREFIX = "optimizer."
+_IN_JAVA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
+# The constructor or the class decides these, and so a load cannot.
+_FIXED = ("fused", "decoupled_weight_decay")
+# Older versions of torch saved none of these.
+_FLAGS = {*_FIXED, "foreach", "maximize", "capturable", "differentiable"}
+_TORCHS_OPTIONS = {
+    option
+    for kind in vars(torch.optim).values()
+    if inspect.isclass(kind)
+    for option in inspect.signature(kind).parameters
+}
+
+
+def kind_of(optimizer: Optimizer) -> str:
+    """Adam with decoupled decay is AdamW, as in Java."""
+    groups = optimizer.param_groups
+    if type(optimizer) is torch.optim.Adam and all(g["decoupled_weight_decay"] for g in groups):
+        return "torch.optim.AdamW"
+    return _run.class_name(optimizer)
+
+
+def plan_optimizers(plan: Plan, optimizers: Sequence[Optimizer], model: torch.nn.Module) -> None:
+    keys, names = plan.under(_PREFIX), _weights.names_of_parameters(model)
+    for index, optimizer in enumerate(optimizers):
+        described = (*plan.run.optimizers[index:], _run.Optimizer())[0]
+        saved = {"state": {}, "param_groups": []} | plan.extras.get("optimizers", {}).get(index, {})
+        kind_in_version_1 = saved.pop("kind", None)
+        if plan.run.python_is_outdated:
+            saved["state"] = {}
+        groups = optimizer.state_dict()["param_groups"]
+        options = [
+            _saved_options(plan, keys, f"{index}.group.{position}.", *parts)
+            for position, parts in enumerate(
+                zip_longest(groups, described.groups, saved["param_groups"])
+            )
+            if position < len(groups)
+        ]
+        if described.kind not in (None, kind_of(optimizer)):
+            difference = f"was a {described.kind}, not a {kind_of(optimizer)}"
+        elif kind_in_version_1 not in (None, type(optimizer).__name__):
+            difference = f"was a {kind_in_version_1}, not a {type(optimizer).__name__}"
+        else:
+            is_named = bool(described.kind or kind_in_version_1)
+            difference = _in_options(groups, options, is_named) or _in_order(
+                optimizer, described, names
+            )
+        if difference:
+            plan.note("other settings", f"optimizer {index} {difference}")
+            keys = {key: keys[key] for key in keys if not key.startswith(f"{index}.")}
+            continue
+        for group, its_options in zip(groups, options, strict=True):
+            group |= its_options
+        _plan_parameters(plan, keys, index, optimizer, saved | {"param_groups": groups})
+    for name in keys:
+        plan.note("unexpected", _PREFIX + name)
+
+
+def _saved_options(
+    plan: Plan,
+    keys: Keys,
+    prefix: str,
+    present: Mapping[str, Any],
+    described: _run.Group | None,
+    in_extras: Mapping[str, Any] | None,
+) -> dict[str, Any]:
+    """Version 1 has only the rate, unless its extras have all the options."""
+    options, rate = dict(in_extras or {}), plan.number(keys, _PREFIX, f"{prefix}lr")
+    if described and described.options:
+        options["lr"] = options.get("lr") if "lr" in described.options else rate
+        for name, option in described.options.items():
+            if option != _run.IN_EXTRAS:
+                options[name] = _run.decoded(option, present.get(name))
+    elif "lr" not in options:
+        like = present.get("lr")
+        options["lr"] = like.new_tensor(rate) if torch.is_tensor(like) else rate
+    return options
+
+
+def _in_options(groups: list[dict[str, Any]], saved: list[dict[str, Any]], is_named: bool) -> str:
+    """Where the file does not name the class, the names of its options tell."""
+    for group, options in zip(groups, saved, strict=True):
+        for name in _FIXED:
+            if name in options and bool(options[name]) != bool(group.get(name)):
+                return f"had {name}={bool(options[name])}, not {bool(group.get(name))}"
+        odd = (group.keys() ^ options.keys()) & _TORCHS_OPTIONS - _FLAGS - {"params", "lr"}
+        if odd and not is_named and options.keys() != {"lr"}:
+            return f"was of another kind, since only one of the two has {', '.join(sorted(odd))}"
+    return ""
+
+
+def _in_order(
+    optimizer: Optimizer, described: _run.Optimizer, names: dict[Tensor, list[str]]
+) -> str:
+    for position, (group, saved) in enumerate(
+        zip(optimizer.param_groups, described.groups, strict=False)
+    ):
+        if saved.parameters is None:
+            continue
+        if len(saved.parameters) != len(group["params"]):
+            counts = f"{len(saved.parameters)} parameters in group {position}"
+            return f"had {counts}, not {len(group['params'])}"
+        for name, parameter in zip(saved.parameters, group["params"], strict=True):
+            if name not in (present := names.get(parameter, [None])):
+                was, now = (n or "a parameter outside the model" for n in (name, present[0]))
+                return f"had its parameters in another order: {was} where this one has {now}"
+    return ""
+
+
+def _plan_parameters(
+    plan: Plan, keys: Keys, index: int, optimizer: Optimizer, saved: dict[str, Any]
+) -> None:
+    groups = zip(optimizer.param_groups, saved["param_groups"], strict=True)
+    slots = ((parameter, options) for group, options in groups for parameter in group["params"])
+    for position, (parameter, options) in enumerate(slots):
+        if (outside := f"{index}.parameter.{position}") in keys:
+            values = plan.take(keys, _PREFIX, outside, parameter.shape)
+            plan.changes.append(partial(parameter.detach().copy_, values))
+        names = _state_names(optimizer, options)
+        state = _state_of(plan, keys, f"{index}.state.{position}.", parameter, names)
+        if state := state | saved["state"].get(position, {}):
+            saved["state"][position] = state
+    plan.changes.append(partial(_load, optimizer, saved))
+
+
+def _state_of(
+    plan: Plan, keys: Keys, prefix: str, parameter: Tensor, names: list[str] | None
+) -> dict[str, Any]:
+    if names is None:
+        return {name: plan.take(keys, _PREFIX, prefix + name) for name in stripped(keys, prefix)}
+    # A parameter that was never stepped has no state; any other has all of it.
+    shape = None if is_lazy(parameter) else parameter.shape
+    return {
+        name: plan.take(keys, _PREFIX, prefix + name, () if name == "step" else shape)
+        for name in (names if any(prefix + name in keys for name in names) else ())
+    }
+
+
+def _load(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    optimizer.state.clear()  # first, to make room
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    states = [state_dict["state"].get(position, {}) for position in range(len(parameters))]
+    for parameter, state in zip(parameters, states, strict=True):
+        state |= {name: _copied(value, parameter) for name, value in state.items()}
+    optimizer.load_state_dict(state_dict)
+    # It has cast all state to the parameter's dtype, though some keep their numbers in float32.
+    for parameter, state in zip(parameters, states, strict=True):
+        for name in state.keys() & {"mu_product", "eta", "mu"}:
+            loaded = optimizer.state[parameter]
+            loaded[name] = (
+                state[name].to(loaded[name].device)
+                if torch.is_tensor(state[name])
+                else loaded[name]
+            )
+
+
+def _copied(value: Any, parameter: Tensor) -> Any:
+    """Out of the file, and into the parameter's memory format, which a fused kernel relies on."""
+    if not torch.is_tensor(value) or value.layout != torch.strided:
+        return value
+    if value.shape != parameter.shape or not value.dim():
+        return value.clone()
+    return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
+
+
+def _state_names(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str] | None:
+    """What a stepped parameter has, or None for a kind of optimizer that Java lacks."""
+    velocity = ["momentum_buffer"] * bool(group.get("momentum"))
+    match optimizer if type(optimizer) in _IN_JAVA else None:
+        case torch.optim.Adam():  # and AdamW
+            return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+        case torch.optim.RMSprop():
+            return ["step", "square_avg", *["grad_avg"] * group["centered"], *velocity]
+        case torch.optim.SGD():
+            return velocity
+    return None

@@ -1,0 +1,35 @@
+"""Tells the inf and NaN of a ruined run from those that are there by design, as in a mask.
+
+What the file that is to be replaced has too is by design. Spoilage.java has the same rule.
+"""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+
+def oddities(tensor: Tensor) -> set[str]:
+    """Says which of NaN, inf and -inf are among its values."""
+    values = tensor.detach().to_dense()
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    if not values.is_floating_point() or values.dtype == torch.float4_e2m1fn_x2:
+        return set()
+    if values.element_size() == 1:  # few operators take float8
+        values = values.float()
+    if values.sum().isfinite():  # which needs no copy
+        return set()
+    tests = {"NaN": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
+    return {name for name, test in tests.items() if test(values).any()}
+
+
+def newly_spoilt(odd: Mapping[str, set[str]], old: Callable[[str], Tensor | None]) -> list[str]:
+    """A model that the old file does not have may bring masks. An optimizer never does."""
+
+    def by_design(name: str) -> set[str]:
+        if (before := old(name)) is not None:
+            return oddities(before)
+        return set() if name.startswith("optimizer") else {"inf", "-inf"}
+
+    return [name for name, found in odd.items() if found - by_design(name)]
