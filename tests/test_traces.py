@@ -152,7 +152,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(right, tmp_path):
     ("change", "words"),
     [
         (lambda lines: lines.clear(), "is not a trace"),
-        (lambda lines: lines[0].update(version=2), "Upgrade"),
+        (lambda lines: lines[0].update(version=3), "Upgrade"),
         (lambda lines: lines.append(lines[2]), "line 9: step 1 comes after step 6"),
         (lambda lines: lines[2]["parameters"]["0.bias"].pop("digest"), "line 3: .*digest"),
     ],

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from parity_tests.reports.pages import page
 from parity_tests.reports.text import count
 from parity_tests.runs.divergence import Divergence, Run, first_divergence
 
@@ -85,6 +86,16 @@ class Course:
     def causes(self) -> list[str]:
         found = (side.divergence for side in self.sides.values())
         return list(dict.fromkeys(f"Likely cause: {d.cause}" for d in found if d))
+
+    @property
+    def verdict(self) -> str:
+        raise NotImplementedError
+
+    def as_page(self, command: str, remark: str = "") -> bytes:
+        from parity_tests.runs.charts import of_training  # matplotlib takes a second to import
+
+        values = {"record": self, "charts": of_training(self), "remark": remark}
+        return page(command, "training.html", self.verdict, **values)
 
     def _thin(self) -> None:
         self._stride *= 2

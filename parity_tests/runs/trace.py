@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ import msgspec
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import wire
 
-FORMAT, VERSION = "amp-parity-trace", 1
+FORMAT, VERSIONS = "amp-parity-trace", (1, 2)
 _LONGEST_LINE = 2**26
 
 
@@ -70,10 +71,14 @@ class Trace:
             self.header = Header("", 0)
         if self.header.format != FORMAT:
             raise CouldNotRun(f"{path} is not a trace. Give a file that a Recorder has written.")
-        if self.header.version != VERSION:
+        if self.header.version not in VERSIONS:
             raise CouldNotRun(f"{path} has version {self.header.version}. Upgrade amp-parity.")
 
     def __iter__(self) -> Iterator[Step]:
+        """A step that comes twice is given as it came last."""
+        return ([*lines][-1] for _, lines in groupby(self._steps(), lambda step: step.step))
+
+    def _steps(self) -> Iterator[Step]:
         last = -1
         for number, line in self._lines:
             where = f"{self.path}, line {number}"
@@ -83,7 +88,7 @@ class Trace:
                 if self.is_cut_short:  # its writer was killed
                     return
                 raise CouldNotRun(f"{where}: {error}. docs/traces.md has the format.") from None
-            if step.step <= last:
+            if step.step < last:
                 raise CouldNotRun(
                     f"{where}: step {step.step} comes after step {last}. Give each run a file."
                 )
