@@ -96,11 +96,11 @@ class OwnRun(WatchedRun):
 
     def _build(self) -> Workload:
         self._own = own = function.load(self.settings.workload, self.settings.seed)
-        self._first_rates = [group["lr"] for group in own.optimizer.param_groups]
         torch.manual_seed(self.settings.seed)  # as Java's starts
         torch.set_num_threads(self.settings.threads)  # whatever the function has set
         no_data = TensorDataset(torch.empty(0))
-        return Workload(own.model, no_data, 0, [Phase("loss", own.optimizer, self._loss)])
+        phase = Phase("loss", own.optimizer, self._loss)
+        return Workload(own.model, no_data, 0, [phase], [own.scheduler] if own.scheduler else [])
 
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
         outputs = function.outputs_of(self._own.model(*batch))
@@ -111,16 +111,6 @@ class OwnRun(WatchedRun):
     def _draw_batches(self) -> Iterator[list[torch.Tensor]]:
         return iter([])
 
-    def describe(self) -> dict[str, Any]:
-        if self.steps_done and self._own.scheduler:  # it was not made for a run that resumes
-            for group, rate in zip(
-                self._own.optimizer.param_groups, self._first_rates, strict=True
-            ):
-                group["lr"] = rate
-            for _ in range(self.steps_done):
-                self._own.scheduler.step()
-        return super().describe()
-
     def feed(self, files: list[str]) -> None:
         batches = [
             [tensors[str(i)] for i in range(len(tensors))] for tensors in map(load_file, files)
@@ -130,10 +120,7 @@ class OwnRun(WatchedRun):
 
     def step(self) -> Result:
         with function.users_code("A step"):
-            result = super().step()
-            if self._own.scheduler:
-                self._own.scheduler.step()
-        return result
+            return super().step()
 
     def groups(self) -> list[dict[str, Any]]:
         return optimizers.groups_of(self._own.optimizer)

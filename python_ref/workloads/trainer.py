@@ -63,15 +63,14 @@ class Trainer:
             workload.model,
             [phase.optimizer for phase in workload.phases],
             self.scaler,
+            workload.schedulers,
             all_ranks=True,
         )
         if settings.weights:
             load_weights(settings.weights, workload.model)
-        start = (
-            self._checkpoint.load(settings.resume, settings.labels)
-            if settings.resume
-            else Progress()
-        )
+        start = Progress()
+        if settings.resume:  # a file from Java or of version 1 lacks the schedulers' state
+            start = self._checkpoint.load(settings.resume, settings.labels, replay_schedulers=True)
         self.steps_done, self.position = start.step, start.position
         is_ranked = distributed.is_initialized()
         self.rank, self.ranks = (
@@ -121,6 +120,8 @@ class Trainer:
         self.steps_done += 1
         self.position += settings.accumulate * self.ranks
         scaler.update()
+        for scheduler in self.workload.schedulers:
+            scheduler.step()
         return result
 
     def average(self, parameters: list[torch.Tensor]) -> None:

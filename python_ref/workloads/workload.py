@@ -1,7 +1,8 @@
 """What a workload consists of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ class Workload:
     data: TensorDataset
     batch_size: int
     phases: list[Phase]
+    schedulers: Sequence[Any] = ()  # each moves once in a step
 
 
 def adam(

@@ -6,6 +6,7 @@ import java.time.Duration;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Map;
+import java.util.Optional;
 import java.util.TreeMap;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
@@ -33,6 +34,8 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * so they agree on every skip and every scale.
  */
 public final class DataParallel implements AutoCloseable {
+  private static final ThreadLocal<DataParallel> JOINED = new ThreadLocal<>();
+
   private final int rank;
   private final int size;
   private final ProcessGroupGloo group;
@@ -95,7 +98,8 @@ public final class DataParallel implements AutoCloseable {
       }
       ProcessGroupGloo group = new ProcessGroupGloo(store, rank, size, options).retainReference();
       stores.forEach(Store::retainReference);
-      return new DataParallel(rank, size, group, stores);
+      JOINED.set(new DataParallel(rank, size, group, stores));
+      return JOINED.get();
     } catch (RuntimeException e) {
       throw failure(
           rank,
@@ -103,6 +107,11 @@ public final class DataParallel implements AutoCloseable {
           "Start all " + size + " ranks",
           e);
     }
+  }
+
+  /** The open group of more than one rank that this thread has joined. */
+  static Optional<DataParallel> joined() {
+    return Optional.ofNullable(JOINED.get()).filter(ranks -> !ranks.group.isNull());
   }
 
   /** From 0. */
@@ -165,6 +174,9 @@ public final class DataParallel implements AutoCloseable {
 
   @Override
   public void close() {
+    if (equals(JOINED.get())) {
+      JOINED.remove();
+    }
     if (group != null) {
       group.close();
       stores.forEach(Store::close);
