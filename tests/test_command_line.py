@@ -1,5 +1,6 @@
 """`amp-parity check` and `replay` as a user runs them."""
 
+import html
 import json
 import shlex
 import shutil
@@ -12,6 +13,7 @@ from parity_tests.cases import cases_for
 from tests.support import RELEASED, ROOT, amp_parity
 
 FEW = ("--examples", "10")
+FLOORED = "differs from torch 2.10.0 after call 4: it has scale = 1.0, and should have 0.5"
 
 
 @pytest.fixture
@@ -47,15 +49,16 @@ def test_a_minimal_talkative_python_port_passes_with_no_jdk(folder):
 
 
 def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
-    files = ("--junit", "out/junit.xml", "--json", "out/report.json")
+    files = ("--junit", "out/junit.xml", "--json", "out/report.json", "--html", "out/page.html")
     result = amp_parity("check", *bare("floors", "crashes"), *FEW, *files, cwd=folder)
     assert result.returncode == 1
     assert result.stdout.startswith(
-        "1. Wrong scale at update(): The scale has no lower bound.\n"
+        "1. Wrong scale at update(): <b>bare</b> has scale = 1.0, and should have 0.5. "
+        "torch's rule: The scale has no lower bound.\n"
         "2. Broke down at collect_garbage(): <b>bare</b> was killed by signal 11 "
         "(Segmentation fault), on call 2: collect_garbage()\n"
         "\n"
-        "<b>bare</b> differs from torch 2.10.0 after call 4\n"
+        f"<b>bare</b> {FLOORED}\n"
         "\n"
         "    1  GradScaler(init_scale=1.0)\n"
         "    2  backward(gradients=[inf])\n"
@@ -65,13 +68,20 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
         "            torch   <b>bare</b>\n"
         "    scale   0.5     1.0 (0x3f800000)\n"
         "\n"
-        "    The scale has no lower bound.\n"
+        "    torch's rule: The scale has no lower bound.\n"
         "    Again: amp-parity replay .amp-parity/scale-has-no-floor.json --command "
     )
     assert "(Segmentation fault), on call 2: collect_garbage()" in result.stdout
     assert "about to fault <&>\\x1b[2J" in result.stdout
 
-    entries = list(ElementTree.parse(folder / "out/junit.xml").iter("testcase"))
+    page = html.unescape((folder / "out/page.html").read_text())
+    assert f"{FLOORED}</h2>\n  <p>torch's rule: The scale has no lower bound.</p>" in page
+
+    (suite,) = ElementTree.parse(folder / "out/junit.xml").getroot()
+    entries = list(suite)
+    floor = suite.find("*[@name='test_case[scale-has-no-floor]']/failure")
+    assert floor.get("message") == f"<b>bare</b> {FLOORED}"
+    assert float(suite.get("time")) > sum(float(entry.get("time")) for entry in entries) > 0
     assert len(entries) == len(cases_for()) + 3
     report = json.loads((folder / "out/report.json").read_text())
     failed = [

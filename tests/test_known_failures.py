@@ -39,9 +39,9 @@ def test_the_file_reads_well_and_a_change_shows_both_values(plant, tmp_path):
     plant("floor at 1", cases=[FLOOR, CASES["pytorch-157436"]]).pinned.write(file := tmp_path / "k")
     assert file.read_text().startswith(
         f"version: 2\nedition: {EDITION}\n\n"
-        "scale-has-no-floor: breaks the rule: The scale has no lower bound.\n"
+        "scale-has-no-floor: breaks torch's rule: The scale has no lower bound.\n"
         "    call 4: scale, state.scale = 1.0  # not 0.5, after update()\n\n"
-        "pytorch-157436: breaks the rule: The scale has no lower bound.\n"
+        "pytorch-157436: breaks torch's rule: The scale has no lower bound.\n"
         "    calls 69-801: scale, state.scale = 1.0  # not 0.5, after update()\n"
     )
     assert len(file.read_text().splitlines()) < 15

@@ -11,6 +11,8 @@ from tests.planted.switch import FAULTS
 from tests.planted.trials import SHORT, causes, planting, searched
 from tests.support import ROOT
 
+PORT = "tests.planted.switch"
+
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name):
@@ -18,7 +20,8 @@ def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name
     report = plant(name, cases={CASES[fault.case], CASES[fault.rule]})
     assert {outcome.name: outcome.status for outcome in report.outcomes}[fault.case] == "failed"
     assert fault.rule in causes(report)
-    assert CASES[fault.rule].rule in report.text()
+    assert f"rule: {CASES[fault.rule].rule}" in report.text()
+    assert all(line.partition(": ")[2].startswith(f"{PORT} ") for line in report.summaries)
 
 
 def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypatch):
@@ -51,11 +54,19 @@ def test_two_unrelated_faults_both_show(plant, pair):
 def test_causes_come_first_and_the_most_harmful_first(plant):
     report = plant("takes a second step", "floor at 1", "misses NaN", cases=SHORT)
     assert report.text().startswith(
-        "1. Wrong weights at step(): NaN is an overflow like inf.\n"
-        "2. Wrong scale at update(): The scale has no lower bound.\n"
-        "3. Rejected by one side at step(): A second step of one optimizer is rejected, "
-        "and the scaler stays usable.\n\n"
+        f"1. Wrong weights at step(): {PORT} has parameters.p = nan, and should have 1.0. "
+        "torch's rule: NaN is an overflow like inf.\n"
+        f"2. Wrong scale at update(): {PORT} has scale = 1.0, and should have 0.5. "
+        "torch's rule: The scale has no lower bound.\n"
+        f"3. Rejected by one side at step(): {PORT} accepts the call, and should reject it. "
+        "torch's rule: A second step of one optimizer is rejected, and the scaler stays usable.\n\n"
     )
+
+
+def test_a_profiles_rule_is_not_called_torchs(plant):
+    report = plant(profile="torch,min_scale=1", keyword="floor", examples=0)
+    assert "should have 1.0. The rule of the profile torch,min_scale=1: " in report.summaries[0]
+    assert "torch's rule" not in report.text()
 
 
 def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
@@ -63,6 +74,7 @@ def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
     assert {outcome.status for outcome in report.outcomes} == {"failed", "passed"}
     assert report.exit_status == 1
     assert causes(report) == ["saved-state-is-current"]
+    assert f"{PORT} has no state." in report.summaries[0]
 
 
 def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):

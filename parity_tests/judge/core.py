@@ -1,13 +1,14 @@
 """`check`: the one way to a verdict."""
 
 import logging
+import time
 from collections.abc import Iterable
 from os import PathLike
 from typing import Literal
 
 from parity_tests.cases import Case
 from parity_tests.errors import CouldNotRun
-from parity_tests.judge.evidence import gather
+from parity_tests.judge.evidence import gather, seconds_by_name
 from parity_tests.judge.grading import Grader
 from parity_tests.judge.lanes import open_lanes
 from parity_tests.judge.recognition import advice_on_profiles
@@ -67,16 +68,14 @@ def check(
     # Listed cases run even if they were not chosen, since they say what else may pass as known.
     listed = [case for case in known.cases([*standard.own_cases, *given]) if case not in chosen]
 
-    port = port or standard.bundled_ports()
+    port, start = port or standard.bundled_ports(), time.monotonic()
     with open_lanes(port, standard.oracle, device, timeout, jobs) as lanes:
         scope = Scope(lanes.first, standard, level, device)
         chosen, listed = (list(map(scope.fitted, group)) for group in (chosen, listed))
         setting = scope.setting(seed, examples, keyword, chosen)
         log.info(setting.header())
-        graders = [
-            Grader(evidence, known, scope, lanes.first)
-            for evidence in gather(lanes, scope, [*chosen, *listed], searches)
-        ]
+        gathered = gather(lanes, scope, [*chosen, *listed], searches)
+        graders = [Grader(evidence, known, scope, lanes.first) for evidence in gathered]
         outcomes = [merged(grader.case(case) for grader in graders) for case in chosen]
         outcomes += (merged(grader.search(part) for grader in graders) for part in searches)
         beside = (merged(grader.case(case) for grader in graders) for case in listed)
@@ -85,4 +84,5 @@ def check(
         report = Report(setting, outcomes, pinned, scope.is_torch_itself)
         if cases is None and any(fault.shortest.harm == "scale" for fault in report.faults):
             report.advice = advice_on_profiles(lanes.first, scope)
+    report.seconds, report.seconds_of = time.monotonic() - start, seconds_by_name(gathered)
     return report

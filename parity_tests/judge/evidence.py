@@ -1,5 +1,6 @@
 """Runs the cases and the searches, and keeps what is needed to judge them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class CaseEvidence:
 
 @dataclass
 class SearchEvidence:
+    seconds: float
     compared: int = 0
     differing: int = 0  # programs
     samples: dict[Likeness, list[Sighting]] = field(default_factory=dict)
@@ -76,6 +78,17 @@ def gather(
     return gathered
 
 
+def seconds_by_name(gathered: Sequence[Evidence]) -> dict[str, float]:
+    """The ports run side by side, so a case or a search takes as long as its slowest."""
+    seconds: dict[str, float] = defaultdict(float)
+    for evidence in gathered:
+        for name, case in evidence.cases.items():
+            seconds[name] = max(seconds[name], (case.memory or case.trial.run).seconds)
+        for name, search in evidence.searches.items():
+            seconds[name] = max(seconds[name], search.seconds)
+    return seconds
+
+
 def _one_ahead(
     batches: Iterator[list[list[Trial]]], threads: Executor
 ) -> Iterator[list[list[Trial]]]:
@@ -100,7 +113,7 @@ def _with_memory(seen: CaseEvidence, memory: leaks.Memory) -> CaseEvidence:
 
 
 def _sampled(trials: Sequence[Trial], comparison: Comparison) -> SearchEvidence:
-    found = SearchEvidence()
+    found = SearchEvidence(sum(trial.run.seconds for trial in trials))
     for trial in trials:
         fresh, blind = fresh_differences(trial, comparison.differences(trial))
         found.compared += max(0, trial.compared - blind)

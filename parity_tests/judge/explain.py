@@ -46,6 +46,7 @@ class Explainer:
     launch: Launch
     flags: tuple[str, ...]  # that name the port and the oracle
     torch_version: str
+    whose_rule: str  # the label of a case's rule
 
     def divergence(self, sighting: Sighting, cause: Case, is_typical: bool) -> Finding:
         program = sighting.program
@@ -65,8 +66,8 @@ class Explainer:
         return self._finding(
             "divergence", cause.name, program,
             f"{self.port} differs from {self.oracle_title} after call {len(program)}",
-            harm=_HARMS[sighting.symptom.field], rule=cause.rule, notes=notes,
-            is_typical=is_typical,
+            harm=_HARMS[sighting.symptom.field], rule=cause.rule, whose_rule=self.whose_rule,
+            notes=notes, is_typical=is_typical,
             table=(paths, {self.oracle: values_in(want), self.port: values_in(got)}),
         )  # fmt: skip
 
@@ -104,7 +105,7 @@ class Explainer:
         rate = ", ".join(rates) or f"{leak.for_each_loop:.3g} in every three iterations"
         finding = self._finding(
             "divergence", NO_LEAK.name, [], f"{self.port} leaks {leak.unit}: {rate}",
-            harm="leak", rule=NO_LEAK.rule,
+            harm="leak", rule=NO_LEAK.rule, whose_rule="The rule",
         )  # fmt: skip
         again = shlex.join(["amp-parity", "check", "-k", NO_LEAK.name, *self.flags])
         return replace(finding, replay_file="", again=again)
@@ -135,6 +136,7 @@ class Explainer:
         *,
         harm: Harm,
         rule: str = "",
+        whose_rule: str = "",
         notes: Sequence[str] = (),
         is_typical: bool = True,
         table: tuple[list[str], Mapping[str, Mapping[str, object]]] = ([], {}),
@@ -145,24 +147,42 @@ class Explainer:
         paths, columns = table
         if "scale" in paths and "state.scale" in paths:
             paths.remove("state.scale")
-        rows = [
-            row for path in paths for row in _rows(path, [c.get(path) for c in columns.values()])
+        cells = [
+            cell for path in paths for cell in _cells(path, [c.get(path) for c in columns.values()])
         ]
+        deed = ""
+        if cells:
+            path, texts = cells[0]
+            due = list(columns).index("pinned") if "pinned" in columns else 0
+            deed = _deed(path, texts[due], texts[-1])
         return Finding(
-            kind, self.port, headline, cause, harm,
+            kind, self.port, f"{headline}: it {deed}" if deed else headline, deed, cause, harm,
             [notation.call(op) for op in program], [wire.encode(op).decode() for op in program],
             file, shlex.join(["amp-parity", "replay", file, *self.flags, *device]),
-            rule, list(columns), rows[:_MOST_ROWS], list(notes), is_typical,
+            rule, whose_rule, list(columns), [_row(*cell) for cell in cells[:_MOST_ROWS]],
+            list(notes), is_typical,
         )  # fmt: skip
 
 
-def _rows(path: str, values: Sequence[object]) -> Iterator[Row]:
-    """One for each element of a tensor that differs. What is unlike the first shows its bits."""
+def _cells(path: str, values: Sequence[object]) -> Iterator[tuple[str, list[str]]]:
+    """Yields the values as text, and for a tensor each element that differs."""
     lists = [value for value in values if isinstance(value, list)]
     if len(lists) == len(values) and len(set(map(len, lists))) == 1:
         for index, elements in enumerate(zip(*lists, strict=True)):
             if len(set(map(repr, elements))) > 1:
-                yield from _rows(f"{path}[{index}]" if len(lists[0]) > 1 else path, elements)
+                yield from _cells(f"{path}[{index}]" if len(lists[0]) > 1 else path, elements)
     else:
-        texts = [text_of(value)[:80] for value in values]
-        yield Row(path, [text if text == texts[0] else notation.with_bits(text) for text in texts])
+        yield path, [text_of(value)[:80] for value in values]
+
+
+def _row(path: str, texts: list[str]) -> Row:
+    """A value that is unlike the first shows its bits."""
+    return Row(path, [text if text == texts[0] else notation.with_bits(text) for text in texts])
+
+
+def _deed(path: str, due: str, got: str) -> str:
+    if path == "rejected":
+        did, should = ("rejects", "accept") if got == "True" else ("accepts", "reject")
+        return f"{did} the call, and should {should} it"
+    has = f"no {path}" if got == notation.ABSENT else f"{path} = {got}"
+    return f"has {has}, and should have {'none' if due == notation.ABSENT else due}"

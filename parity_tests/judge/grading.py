@@ -42,6 +42,7 @@ class Grader:
         self._explain = Explainer(
             lockstep.oracle.greeting.name, scope.oracle_title, scope.names[port], port.launch,
             (*port.launch.flags, *(oracle.flags if oracle.is_ours else ())), scope.torch_version,
+            scope.whose_rule,
         )  # fmt: skip
         self._listed = [name for name in known.entries if name in evidence.cases]
         self._found: dict[Likeness, list[Sighting]] = {}
@@ -122,7 +123,7 @@ class Grader:
                 pins = _pins(seen.trial, seen.differences)
                 old = self._known.entries.get(case.name)
                 first = map(self._reason_for, map(self._shortest, seen.sightings))
-                entry = old or Entry(next(first, f"breaks the rule: {case.rule}"))
+                entry = old or Entry(next(first, self._breach_of(case)))
                 yield case.name, replace(entry, pins=pins)
             elif not seen and case.name in self._known.entries and case.needs <= self._scope.offers:
                 yield case.name, self._known.entries[case.name]  # this check left it out
@@ -137,7 +138,11 @@ class Grader:
     def _reason_for(self, shortest: Sighting) -> str:
         if cause := self._known_causes.explaining(shortest, loosely=False):
             return self._known.entries[self._known_causes.seen_in[cause]].reason
-        return f"breaks the rule: {self._case_about(shortest).rule}"
+        return self._breach_of(self._case_about(shortest))
+
+    def _breach_of(self, case: Case) -> str:
+        whose = self._scope.whose_rule
+        return f"breaks {whose[0].lower()}{whose[1:]}: {case.rule}"
 
     def _divergence(self, sighting: Sighting) -> Finding:
         shortest = self._shortest(sighting)

@@ -1,8 +1,9 @@
 """Runs a training loop on a port until its memory stands still, or has plainly not."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from statistics import fmean, median
 
@@ -38,6 +39,7 @@ class Memory:
     trial: Trial  # the last one
     leak: Leak | None = None
     left_to_scope: float = 0  # pointers in each loop
+    seconds: float = 0  # of the whole measurement
 
     @property
     def is_measured(self) -> bool:
@@ -46,14 +48,16 @@ class Memory:
 
 
 def measure(port: Subject, offers: Set[Feature], fit: Fit) -> Memory:
-    found = []
+    found, start = [], time.monotonic()
     for set_up, calls in (_as_offered(loop, offers) for loop in memory.LOOPS):
         if calls:
             loop = without_updates(calls) if fit.step_updates else calls
             found.append(last := _measure(port, offers, fit(set_up), loop))
             if last.leak or last.trial.run.trouble:
-                return last
-    return max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))
+                break
+    else:
+        last = max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))
+    return replace(last, seconds=time.monotonic() - start)
 
 
 def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops.Program) -> Memory:

@@ -70,6 +70,13 @@ class Scope:
         parts = {Feature.SCALER, Feature.AUTOCAST} & self.offers
         return self._is_torch and all(parts <= set(port.borrowed) for port in self._ports)
 
+    @property
+    def whose_rule(self) -> str:
+        """The rules of our cases are worded for the CPU, and a profile has torch's as its own."""
+        is_torchs = self.standard.has_torchs_schedule
+        whose = "torch's rule" if is_torchs else f"The rule of {self.oracle_title}"
+        return whose if self._device == "cpu" else f"{whose} on the CPU"
+
     def fitted(self, case: Case) -> Case:
         """A user's own case is never changed."""
         if not case.about:

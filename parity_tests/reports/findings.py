@@ -25,6 +25,7 @@ class Finding(msgspec.Struct, frozen=True):
     kind: Kind
     subject: str
     headline: str
+    deed: str  # what the port did, after its name; empty if no values are shown
     cause: str  # for a divergence, the case that is about it
     harm: Harm
     calls: list[str]
@@ -32,10 +33,15 @@ class Finding(msgspec.Struct, frozen=True):
     replay_file: str
     again: str
     rule: str
+    whose_rule: str  # its label, lest it be read as a description of the port
     columns: list[str]
     rows: list[Row]
     notes: list[str]
     is_typical: bool  # of its cause, and not a detour to it
+
+    @property
+    def labelled_rule(self) -> str:
+        return f"{self.whose_rule}: {self.rule}" if self.whose_rule else self.rule
 
     def table(self) -> list[list[str]]:
         return [["", *self.columns], *([row.field, *row.values] for row in self.rows)]

@@ -15,12 +15,11 @@ def failure_text(outcome: Outcome) -> str:
 
 def junit_xml(report: Report) -> bytes:
     root = Element("testsuites")
-    suite = SubElement(root, "testsuite", name="amp-parity")
+    suite = SubElement(root, "testsuite", name="amp-parity", time=f"{report.seconds:.3f}")
     for outcome in report.outcomes:
         file, test = _SEARCH if outcome.area == "search" else _CASE
-        entry = SubElement(
-            suite, "testcase", classname=file, name=f"{test}[{outcome.name}]", time="0"
-        )
+        name, seconds = f"{test}[{outcome.name}]", report.seconds_of.get(outcome.name, 0)
+        entry = SubElement(suite, "testcase", classname=file, name=name, time=f"{seconds:.3f}")
         if outcome.status in _SKIPS:
             reason = printable(outcome.reason)
             SubElement(entry, "skipped", type=_SKIPS[outcome.status], message=reason)

@@ -1,7 +1,7 @@
 """The verdict of a check, and the faults behind it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -47,6 +47,8 @@ class Report:
         self.outcomes = sorted(outcomes, key=lambda o: (o.area == "search", o.area, o.name))
         self.faults = faults_in(self.outcomes)
         self.advice = ""
+        self.seconds = 0.0  # of the whole check
+        self.seconds_of: Mapping[str, float] = {}  # the wait for the ports in each case and search
         self.compared = sum(outcome.compared for outcome in outcomes)
         self._counts = Counter(outcome.status for outcome in outcomes)
 
@@ -135,9 +137,7 @@ class Report:
 
     @property
     def summaries(self) -> list[str]:
-        is_one = len(self.setting.subjects) == 1
-        findings = (fault.shortest for fault in self.faults)
-        return [summary(f) if is_one else f"{f.subject}: {summary(f)}" for f in findings]
+        return [summary(fault.shortest) for fault in self.faults]
 
     @property
     def remarks(self) -> list[str]:

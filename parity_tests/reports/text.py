@@ -24,11 +24,12 @@ _WORDS: dict[Harm, str] = {
 
 
 def summary(finding: Finding) -> str:
-    """What differs, at which call, and the rule."""
-    if not finding.calls:
-        return one_line(f"{_WORDS[finding.harm]}: {finding.headline}")
-    call = finding.calls[-1].partition("(")[0]
-    return one_line(f"{_WORDS[finding.harm]} at {call}(): {finding.rule or finding.headline}")
+    """Says what the port did, at which call, and which rule that breaks."""
+    where = f" at {finding.calls[-1].partition('(')[0]}()" if finding.calls else ""
+    what = finding.headline
+    if finding.deed:
+        what = f"{finding.subject} {finding.deed}. {finding.labelled_rule}"
+    return one_line(f"{_WORDS[finding.harm]}{where}: {what}")
 
 
 def fault_text(fault: Fault, *, replayable: bool) -> str:
@@ -46,11 +47,12 @@ def finding_text(finding: Finding, *, replayable: bool) -> str:
     calls = [f"{number:>{width}}  {call}" for number, call in enumerate(finding.calls, 1)]
     if len(calls) > _MOST_CALLS:
         calls[5:-20] = [f"... {len(calls) - 25} more calls"]
+    again = f"Again: {finding.again}" if replayable else ""
     blocks = [
         "\n".join(calls),
         table(finding.table()) if finding.rows else "",
         "\n".join(finding.notes),
-        "\n".join(filter(None, [finding.rule, f"Again: {finding.again}" if replayable else ""])),
+        "\n".join(filter(None, [finding.labelled_rule, again])),
     ]
     body = (indent(printable(block), "    ") for block in blocks if block)
     return "\n\n".join([one_line(finding.headline), *body])

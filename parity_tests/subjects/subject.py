@@ -1,5 +1,6 @@
 """One implementation, behind the protocol."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -40,6 +41,7 @@ class Run:
     tail: str = ""
     was_asked: bool = True
     not_sent: int = 0  # of those calls, since the port is only a schedule
+    seconds: float = field(default=0.0, compare=False)  # for which its answers were awaited
 
 
 class Subject:
@@ -97,17 +99,21 @@ class Subject:
             child.flush()  # so that it can begin
         answers = child.answers(self._patience, self._sent - number)
         runs: list[Run] = []
-        try:
-            for program in programs:
-                runs.append(run := Run())
+        for program in programs:
+            runs.append(run := Run())
+            start = time.monotonic()
+            try:
                 _read(next(answers), number := number + 1, _observation)
                 for _ in program:
                     number += 1
                     run.observations.append(_read(next(answers), number, _observation))
-        except Trouble as trouble:
-            runs[-1].trouble, runs[-1].tail = str(trouble), child.tail
-            self._restarts_left -= 1 if trouble.crashed else _COST_OF_A_HANG
-            self.close()
+            except Trouble as trouble:
+                run.trouble, run.tail = str(trouble), child.tail
+                self._restarts_left -= 1 if trouble.crashed else _COST_OF_A_HANG
+                self.close()
+                break
+            finally:
+                run.seconds = time.monotonic() - start
         return runs
 
     def kill(self) -> None:

@@ -3,6 +3,7 @@ package ampparity.testkit;
 import ampparity.testkit.Trial.Difference;
 import com.google.gson.JsonElement;
 import java.util.ArrayList;
+import java.util.Comparator;
 import java.util.List;
 import java.util.function.Function;
 import java.util.stream.Collectors;
@@ -11,6 +12,7 @@ import java.util.stream.Collectors;
 record Explainer(String port, String torch) {
   private static final int MOST_CALLS = 25;
   private static final int MOST_ROWS = 6;
+  private static final int LONGEST_VALUE = 80;
 
   String divergence(Trial trial, List<Difference> all) {
     return text(
@@ -19,7 +21,7 @@ record Explainer(String port, String torch) {
             all,
             List.of("", "torch", port),
             d -> List.of(d.place().path(), d.torch(), d.got()),
-            trial.named.rule())
+            "torch's rule: " + trial.named.rule())
         + toPin(trial, all);
   }
 
@@ -34,7 +36,7 @@ record Explainer(String port, String torch) {
   }
 
   String leak(Leaks.Result leak, Vectors.Memory loop) {
-    return "%s leaks %s: %s%n%n    %s"
+    return "%s leaks %s: %s%n%n    The rule: %s"
         .formatted(port, leak.unit(), leak.rates("in each"), loop.rule());
   }
 
@@ -57,12 +59,39 @@ record Explainer(String port, String torch) {
       }
     }
     List<List<String>> rows = new ArrayList<>(List.of(head));
-    all.stream().filter(d -> d.place().call() == last).limit(MOST_ROWS).map(row).forEach(rows::add);
+    // If only one side rejects the call, all else follows from that.
+    List<Difference> shown =
+        all.stream()
+            .filter(d -> d.place().call() == last)
+            .sorted(Comparator.comparing(d -> !d.place().path().equals("rejected")))
+            .limit(MOST_ROWS)
+            .toList();
+    shown.stream().map(row).forEach(rows::add);
     JsonElement message = trial.answers.get(last - 1).get("message");
     String said = message == null ? "" : message.getAsString() + "\n\n";
     return headline
+        + ": it "
+        + deed(shown.get(0))
         + "\n\n"
         + (String.join("\n", calls) + "\n\n" + table(rows) + "\n" + said + rule).indent(4);
+  }
+
+  private static String deed(Difference difference) {
+    String path = difference.place().path();
+    String got = difference.got();
+    if (path.equals("rejected")) {
+      return got.equals("true")
+          ? "rejects the call, and should accept it"
+          : "accepts the call, and should reject it";
+    }
+    return "has %s, and should have %s"
+        .formatted(
+            got.equals(Values.ABSENT) ? "no " + path : path + " = " + brief(got),
+            difference.wanted().equals(Values.ABSENT) ? "none" : brief(difference.wanted()));
+  }
+
+  private static String brief(String value) {
+    return value.length() > LONGEST_VALUE ? value.substring(0, LONGEST_VALUE) + "..." : value;
   }
 
   private static String toPin(Trial trial, List<Difference> all) {

@@ -64,6 +64,22 @@ class TestkitTest {
   }
 
   @Test
+  void aWrongRejectionIsNamedAsThePorts() {
+    Small refusing =
+        new Small() {
+          @Override
+          public Scaler newScaler(Settings settings) {
+            if (settings.initScale() == 1) {
+              throw new IllegalArgumentException("too small");
+            }
+            return super.newScaler(settings);
+          }
+        };
+    assertThat(outcomes(Testkit.check(refusing), FLOOR).get(FLOOR))
+        .contains("after call 1: it rejects the call, and should accept it\n");
+  }
+
+  @Test
   void aLeakFails() {
     Small leaking = new Small();
     leaking.leaks = true;
@@ -77,7 +93,7 @@ class TestkitTest {
     assertThat(said.replaceAll(" +\n", "\n").replace("2.13.0", "2.10.0"))
         .startsWith(
             """
-            Small differs from torch 2.10.0 after call 4
+            Small differs from torch 2.10.0 after call 4: it has scale = 1.0, and should have 0.5
 
                 1  GradScaler(init_scale=1.0)
                 2  backward(gradients=[inf])
@@ -87,13 +103,14 @@ class TestkitTest {
                         torch   Small
                 scale   0.5     1.0
 
-                The scale has no lower bound.
+                torch's rule: The scale has no lower bound.
             """);
     Path known = file(said.substring(said.indexOf(FLOOR)));
     assertThat(outcomes(Testkit.check(flooredAt(1), known), FLOOR).get(FLOOR))
         .isEqualTo("known: YOUR REASON");
     assertThat(outcomes(Testkit.check(flooredAt(0.75), known), FLOOR).get(FLOOR))
-        .contains("no longer answers as pinned", "0.5     1.0      0.75");
+        .contains("no longer answers as pinned", "0.5     1.0      0.75")
+        .contains("it has scale = 0.75, and should have 1.0");
     assertThat(outcomes(Testkit.check(new Small(), known), FLOOR).get(FLOOR))
         .contains("but passes");
   }
