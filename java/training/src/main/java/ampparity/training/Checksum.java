@@ -39,6 +39,10 @@ final class Checksum {
       }
       crc.update(piece);
     }
+    return digits(crc);
+  }
+
+  static String digits(CRC32 crc) {
     return HexFormat.of().toHexDigits((int) crc.getValue());
   }
 }

@@ -3,6 +3,7 @@ package ampparity.training;
 import org.bytedeco.pytorch.LinearImpl;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorOptional;
+import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
 /** Python's {@code nn.Linear}. {@code LinearImpl} rounds differently on inputs of 3 dimensions. */
@@ -10,6 +11,26 @@ public final class Dense extends LinearImpl {
   /** With a bias. */
   public Dense(long inputs, long outputs) {
     super(inputs, outputs);
+  }
+
+  @Override
+  public TensorVector parameters() {
+    return parameters(true);
+  }
+
+  @Override
+  public TensorVector parameters(boolean recurse) {
+    return OwnedTensors.replacing(super.parameters(recurse));
+  }
+
+  @Override
+  public TensorVector buffers() {
+    return buffers(true);
+  }
+
+  @Override
+  public TensorVector buffers(boolean recurse) {
+    return OwnedTensors.replacing(super.buffers(recurse));
   }
 
   @Override

@@ -7,6 +7,7 @@ import org.bytedeco.pytorch.LongVector;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorOptional;
+import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
 /**
@@ -55,6 +56,26 @@ public final class EncoderLayer extends Module {
     Tensor attended = firstNorm.forward(input.add(dropped(attend(input))));
     Tensor hidden = dropped(widen.forward(attended).relu());
     return secondNorm.forward(attended.add(dropped(narrow.forward(hidden))));
+  }
+
+  @Override
+  public TensorVector parameters() {
+    return parameters(true);
+  }
+
+  @Override
+  public TensorVector parameters(boolean recurse) {
+    return OwnedTensors.replacing(super.parameters(recurse));
+  }
+
+  @Override
+  public TensorVector buffers() {
+    return buffers(true);
+  }
+
+  @Override
+  public TensorVector buffers(boolean recurse) {
+    return OwnedTensors.replacing(super.buffers(recurse));
   }
 
   private Tensor attend(Tensor input) {

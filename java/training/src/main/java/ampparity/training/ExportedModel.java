@@ -15,6 +15,7 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.Set;
 import java.util.stream.Collectors;
+import java.util.stream.Stream;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
@@ -23,6 +24,7 @@ import org.bytedeco.pytorch.CompilationUnit;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.QualifiedName;
+import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
@@ -46,7 +48,6 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * PointerScope}, until it is closed.
  */
 public final class ExportedModel extends Module {
-  private static final String FORMAT = "amp-parity-model";
   private static final String VERSION = "1";
 
   private record Weight(String name, String role, List<String> aliases, List<Long> strides) {}
@@ -58,6 +59,7 @@ public final class ExportedModel extends Module {
 
   private record Description(
       String precision,
+      String libtorch,
       List<Weight> weights,
       String source,
       List<Part> training,
@@ -69,6 +71,7 @@ public final class ExportedModel extends Module {
   private final Description description;
   private final CompilationUnit code;
   private final IValue weights;
+  private boolean acceptsLibtorch;
 
   private ExportedModel(Description description, SafetensorsReader reader) throws IOException {
     this.description = description;
@@ -77,15 +80,24 @@ public final class ExportedModel extends Module {
     for (Weight weight : description.weights()) {
       tensors.push_back(register(weight, reader.read(reader.entries().get(weight.name()))));
     }
+    // Only now, since a further name must not move its submodule ahead of others.
+    for (int i = 0; i < tensors.size(); i++) {
+      registerAliases(description.weights().get(i), tensors.get(i));
+    }
     weights = Script.list(tensors);
+    acceptsLibtorch = Libtorch.version().equals(description.libtorch());
   }
 
-  /** Loads it in training mode, on the CPU. */
+  /**
+   * Loads it in training mode, on the CPU. A file that was exported with another version of
+   * libtorch loads too, but runs only after {@link #acceptOtherLibtorch}.
+   */
   public static ExportedModel load(Path file) throws IOException {
     try (PointerScope scope = new PointerScope();
         SafetensorsReader reader = SafetensorsReader.open(file)) {
       Map<String, String> metadata = reader.metadata();
-      if (!FORMAT.equals(metadata.get("format")) || !metadata.containsKey(Checksum.KEY)) {
+      if (!FileKind.MODEL.format.equals(metadata.get("format"))
+          || !metadata.containsKey(Checksum.KEY)) {
         throw new CheckpointException(file, "is no exported model. Write one: amp-parity export");
       }
       if (!VERSION.equals(metadata.get("version"))) {
@@ -108,6 +120,15 @@ public final class ExportedModel extends Module {
     }
   }
 
+  /**
+   * Lets the model run on another version of libtorch than it was exported with. Its graph was
+   * never tried on that one, and need not give Python's bits there. Returns this model.
+   */
+  public ExportedModel acceptOtherLibtorch() {
+    acceptsLibtorch = true;
+    return this;
+  }
+
   /** The one that it was exported for, and must be run in. */
   public Precision precision() {
     return Precision.valueOf(description.precision().toUpperCase(Locale.ROOT));
@@ -123,13 +144,15 @@ public final class ExportedModel extends Module {
   /**
    * All tensors that Python's {@code model(*inputs)} returns. They join the current scope.
    *
-   * @throws IllegalStateException if the open region is not that of {@link #precision}
+   * @throws IllegalStateException if the open region is not that of {@link #precision}, or libtorch
+   *     is not the one that it was exported with
    * @throws IllegalArgumentException if the graph is not right for inputs like these
    */
   public List<Tensor> outputs(Tensor... inputs) {
     if (isNull()) {
       throw new IllegalStateException("This model is closed. Close it after its last use.");
     }
+    requireLibtorch();
     requirePrecision();
     TensorVector results;
     try (PointerScope scope = new PointerScope()) {
@@ -144,6 +167,56 @@ public final class ExportedModel extends Module {
     try (results) {
       return Arrays.stream(results.get()).map(Tensor::new).toList();
     }
+  }
+
+  @Override
+  public TensorVector parameters() {
+    return parameters(true);
+  }
+
+  /** They are in Python's order, each once. A tensor that is taken from the vector outlives it. */
+  @Override
+  public TensorVector parameters(boolean recurse) {
+    return OwnedTensors.replacing(super.parameters(recurse));
+  }
+
+  @Override
+  public TensorVector buffers() {
+    return buffers(true);
+  }
+
+  /** They are in Python's order, each once. A tensor that is taken from the vector outlives it. */
+  @Override
+  public TensorVector buffers(boolean recurse) {
+    Map<String, Tensor> buffers = NamedTensors.buffersOf(this);
+    try {
+      return new OwnedTensors(
+          buffers.keySet().stream()
+              .filter(name -> recurse || !name.contains("."))
+              .map(buffers::get)
+              .toList());
+    } finally {
+      buffers.values().forEach(Tensor::close);
+    }
+  }
+
+  @Override
+  public StringTensorDict named_buffers() {
+    return named_buffers(true);
+  }
+
+  /** They are in Python's order, and the further names of tied tensors follow. */
+  @Override
+  public StringTensorDict named_buffers(boolean recurse) {
+    StringTensorDict ordered = new StringTensorDict();
+    try (PointerScope scope = new PointerScope()) {
+      Map<String, Tensor> buffers = NamedTensors.of(super.named_buffers(recurse));
+      Stream.concat(description.weights().stream().map(Weight::name), buffers.keySet().stream())
+          .distinct()
+          .filter(buffers::containsKey)
+          .forEach(name -> ordered.insert(utf8(name), buffers.get(name)));
+    }
+    return ordered;
   }
 
   /** Frees the weights, but for those that an optimizer still holds. */
@@ -193,6 +266,17 @@ public final class ExportedModel extends Module {
     return Autocast.open(device, dtype, region.enabled(), region.cache());
   }
 
+  private void requireLibtorch() {
+    if (!acceptsLibtorch) {
+      throw new IllegalStateException(
+          ("This model was exported with torch %s, and libtorch %s runs here, so this would be"
+                  + " another run than Python's. Export it with torch %2$s, or choose the binding"
+                  + " in Maven: it is 2.13 with -Dtorch=2.13, and 2.10 without. If you do not need"
+                  + " Python's bits, call model.acceptOtherLibtorch().")
+              .formatted(description.libtorch(), Libtorch.version()));
+    }
+  }
+
   /** Dtypes that the model read are constants of its graph, so another precision would drift. */
   private void requirePrecision() {
     Precision open = Precision.ofTheOpenRegion(DeviceType.CPU);
@@ -223,21 +307,27 @@ public final class ExportedModel extends Module {
       long[] strides = weight.strides().stream().mapToLong(Long::longValue).toArray();
       tensor = torch.empty_strided(stored.shape(), strides, stored.options()).copy_(stored);
     }
-    // A tied weight's further names count as buffers: they are saved, and not trained twice.
-    List<String> buffers = new ArrayList<>(weight.aliases());
     switch (weight.role()) {
       case "parameter", "frozen" ->
           ownerOf(weight.name())
               .register_parameter(
                   lastPartOf(weight.name()), tensor, weight.role().equals("parameter"));
-      case "buffer", "unsaved" -> buffers.add(0, weight.name());
+      case "buffer", "unsaved" -> registerBuffer(weight, weight.name(), tensor);
       default -> {} // a constant
     }
-    for (String name : buffers) {
-      ownerOf(name).register_buffer(lastPartOf(name), tensor);
-    }
-    unsavedBuffers.addAll(weight.role().equals("unsaved") ? buffers : List.of());
     return tensor;
+  }
+
+  /** A tied weight's further names count as buffers: they are saved, and not trained twice. */
+  private void registerAliases(Weight weight, Tensor tensor) {
+    weight.aliases().forEach(alias -> registerBuffer(weight, alias, tensor));
+  }
+
+  private void registerBuffer(Weight weight, String name, Tensor tensor) {
+    ownerOf(name).register_buffer(lastPartOf(name), tensor);
+    if (weight.role().equals("unsaved")) {
+      unsavedBuffers.add(name);
+    }
   }
 
   private Module ownerOf(String name) {
@@ -254,6 +344,10 @@ public final class ExportedModel extends Module {
   }
 
   private static BytePointer lastPartOf(String name) {
-    return new BytePointer(name.substring(name.lastIndexOf('.') + 1), StandardCharsets.UTF_8);
+    return utf8(name.substring(name.lastIndexOf('.') + 1));
+  }
+
+  private static BytePointer utf8(String text) {
+    return new BytePointer(text, StandardCharsets.UTF_8);
   }
 }

@@ -7,8 +7,10 @@ import java.nio.file.Path;
 import java.util.HexFormat;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
+import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.Loader;
 import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch;
 
 /** Which libtorch the binding runs on. Python's bits need Python's build of it. */
 public final class Libtorch {
@@ -46,6 +48,14 @@ public final class Libtorch {
           "Another libtorch is loaded already. Call Libtorch.use before anything else of torch's.");
     }
     chosen = absolute;
+  }
+
+  /** The version that runs, such as 2.10.0. */
+  static String version() {
+    try (BytePointer config = torch.show_config()) {
+      Matcher version = Pattern.compile("TORCH_VERSION=([^,+]+)").matcher(config.getString());
+      return version.find() ? version.group(1) : "unknown";
+    }
   }
 
   /** Another version would fail to link, or crash. Only a wheel says which it is. */

@@ -7,15 +7,43 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.StringTensorDictItem;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
-/** A module's tensors by their names. They are borrowed from the current scope. */
-final class NamedTensors {
+/** A module's tensors by their names. */
+public final class NamedTensors {
   private NamedTensors() {}
 
+  /**
+   * Python's {@code named_parameters()}: in its order, and with a tied weight under its first name.
+   * Each handle is the caller's, and joins the current scope. Those of libtorch's own {@code
+   * parameters()} and {@code named_parameters()} crash the JVM once their container is freed.
+   */
+  public static Map<String, Tensor> parametersOf(Module module) {
+    try (StringTensorDict parameters = module.named_parameters()) {
+      return owned(distinct(parameters, new HashSet<>()));
+    }
+  }
+
+  /** Python's {@code named_buffers()}, in the same way. A tied weight's further names are none. */
+  static Map<String, Tensor> buffersOf(Module module) {
+    try (StringTensorDict parameters = module.named_parameters();
+        StringTensorDict buffers = module.named_buffers()) {
+      Set<Long> seen = new HashSet<>();
+      distinct(parameters, seen);
+      return owned(distinct(buffers, seen));
+    }
+  }
+
+  private static Map<String, Tensor> owned(Map<String, Tensor> borrowed) {
+    borrowed.replaceAll((name, tensor) -> new Tensor(tensor));
+    return borrowed;
+  }
+
+  /** They are borrowed from the dictionary. */
   static Map<String, Tensor> of(StringTensorDict named) {
     Map<String, Tensor> tensors = new LinkedHashMap<>();
     for (long i = 0; i < named.size(); i++) {

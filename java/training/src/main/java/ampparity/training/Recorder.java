@@ -3,20 +3,14 @@ package ampparity.training;
 import ampparity.amp.Autocast;
 import ampparity.amp.GradScaler;
 import ampparity.amp.JavaOptimizer;
-import com.google.gson.Gson;
 import java.io.IOException;
 import java.io.Writer;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
-import java.util.HashSet;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.Set;
-import java.util.regex.Matcher;
-import java.util.regex.Pattern;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
@@ -37,7 +31,9 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * }</pre>
  */
 public final class Recorder implements AutoCloseable {
-  private static final Gson GSON = new Gson();
+  private interface Destination {
+    Writer open(String header, String start) throws IOException;
+  }
 
   private final Writer out;
   private final Module model;
@@ -48,42 +44,64 @@ public final class Recorder implements AutoCloseable {
   private List<Long> regions = regionsOpened();
   private long step;
   private int every = 1;
+  private Map<String, Object> unsampled; // the last step, if it lacks the model's tensors
 
   /**
-   * Starts a new file with the model's present weights.
+   * Starts a trace with the model's present weights.
    *
    * @param optimizers each is one of libtorch's, or a {@link JavaOptimizer} such as ours
+   * @throws CheckpointException if the path has a file that is no trace, which stays as it is
    */
   public Recorder(Path file, Module model, List<?> optimizers, GradScaler scaler)
       throws IOException {
-    this(open(file), model, optimizers, scaler, 0);
+    this(file, model, optimizers, scaler, 0);
   }
 
   /**
-   * The same, for any writer, which it then closes.
+   * The same for a run that resumes. A trace in the file goes on from that step.
    *
-   * @param step how many are done already, in a run that resumes
+   * @param step how many are done already
+   * @throws CheckpointException also if the trace has other weights at that step than the model
    */
+  public Recorder(Path file, Module model, List<?> optimizers, GradScaler scaler, long step)
+      throws IOException {
+    this(model, optimizers, scaler, step, (header, start) -> TraceFile.open(file, header, start));
+  }
+
+  /** The same for any writer, which it then closes. */
   public Recorder(Writer out, Module model, List<?> optimizers, GradScaler scaler, long step)
       throws IOException {
-    this.out = out;
+    this(model, optimizers, scaler, step, (header, start) -> out.append(header).append(start));
+  }
+
+  private Recorder(
+      Module model, List<?> optimizers, GradScaler scaler, long step, Destination destination)
+      throws IOException {
+    require(model != null && !model.isNull(), "The model is null or closed. Give a live one.");
+    require(optimizers != null, "The optimizers are null. Give a list, which may be empty.");
+    require(
+        scaler != null,
+        "The scaler is null. For a run without one, give GradScaler.builder().enabled(false).build().");
+    require(step >= 0, "step must be at least 0, not " + step);
     this.model = model;
     this.scaler = scaler;
     this.optimizers = optimizers.stream().map(Watched::new).toList();
     this.step = step;
     try (PointerScope scope = new PointerScope()) {
-      write(header());
-      Map<String, Object> line = state();
-      addTensors(line, false);
-      write(line);
+      Map<String, Object> start = state();
+      addWeights(start);
+      // The file comes last, so that a wrong argument leaves it as it was.
+      out = destination.open(TraceFile.textOf(header()), TraceFile.textOf(start));
     }
+    out.flush();
   }
 
-  /** Records the model's tensors only at every so many steps. Returns this recorder. */
+  /**
+   * Records the model's tensors only at every so many steps, and at the last one when the recorder
+   * is closed. Returns this recorder.
+   */
   public Recorder every(int steps) {
-    if (steps < 1) {
-      throw new IllegalArgumentException("every must be at least 1, not " + steps);
-    }
+    require(steps >= 1, "every must be at least 1, not " + steps);
     every = steps;
     return this;
   }
@@ -121,10 +139,12 @@ public final class Recorder implements AutoCloseable {
       line.put("skipped", optimizers.stream().map(one -> !one.hasStepped(rates)).toList());
       line.put("rates", rates.stream().map(Summary::number).toList());
       line.put("precision", precisionOfTheStep());
-      line.put("inputs", inputs);
-      line.put("tensors", noted);
-      if (step % every == 0) {
-        addTensors(line, true);
+      line.put("inputs", new LinkedHashMap<>(inputs));
+      line.put("tensors", new LinkedHashMap<>(noted));
+      unsampled = step % every == 0 ? null : line;
+      if (unsampled == null) {
+        line.put("gradients", gradients());
+        addWeights(line);
       }
       write(line);
     }
@@ -132,22 +152,39 @@ public final class Recorder implements AutoCloseable {
     noted.clear();
   }
 
+  /**
+   * Writes the last step again with the model's tensors, if it was not sampled. So close the
+   * recorder before the model, and before anything else changes the weights.
+   */
   @Override
   public void close() throws IOException {
-    out.close();
+    Map<String, Object> line = unsampled;
+    unsampled = null;
+    try (out;
+        PointerScope scope = new PointerScope()) {
+      if (line != null && !model.isNull() && optimizers.stream().noneMatch(Watched::isAhead)) {
+        Map<String, Summary> gradients = gradients();
+        boolean areCleared = gradients.values().stream().allMatch(g -> g.norm().equals(0.0));
+        if (!areCleared) {
+          line.put("gradients", gradients);
+        }
+        addWeights(line);
+        write(line);
+      }
+    }
   }
 
-  private static Writer open(Path file) throws IOException {
-    Files.createDirectories(file.toAbsolutePath().getParent());
-    return Files.newBufferedWriter(file);
+  private static void require(boolean holds, String otherwise) {
+    if (!holds) {
+      throw new IllegalArgumentException(otherwise);
+    }
   }
 
   private static Map<String, Object> header() {
     BytePointer config = torch.show_config();
-    Matcher version = Pattern.compile("TORCH_VERSION=([^,+]+)").matcher(config.getString());
-    Map<String, Object> header = new LinkedHashMap<>(Map.of("format", "amp-parity-trace"));
-    header.put("version", 1);
-    header.put("libtorch", version.find() ? version.group(1) : null);
+    Map<String, Object> header = new LinkedHashMap<>(Map.of("format", FileKind.TRACE.format));
+    header.put("version", 2);
+    header.put("libtorch", Libtorch.version());
     header.put("build", Summary.digest(sha -> sha.update(config.getStringBytes())));
     header.put("threads", torch.get_num_threads());
     return header;
@@ -160,15 +197,15 @@ public final class Recorder implements AutoCloseable {
     return line;
   }
 
-  private void addTensors(Map<String, Object> line, boolean withGradients) {
-    Set<Long> seen = new HashSet<>();
-    Map<String, Tensor> parameters = NamedTensors.distinct(model.named_parameters(), seen);
-    line.put("parameters", summaries(parameters));
-    line.put("buffers", summaries(NamedTensors.distinct(model.named_buffers(), seen)));
-    if (withGradients) {
-      parameters.replaceAll((name, parameter) -> parameter.grad());
-      line.put("gradients", summaries(parameters));
-    }
+  private void addWeights(Map<String, Object> line) {
+    line.put("parameters", summaries(NamedTensors.parametersOf(model)));
+    line.put("buffers", summaries(NamedTensors.buffersOf(model)));
+  }
+
+  private Map<String, Summary> gradients() {
+    Map<String, Tensor> tensors = NamedTensors.parametersOf(model);
+    tensors.replaceAll((name, parameter) -> parameter.grad());
+    return summaries(tensors);
   }
 
   private static Map<String, Summary> summaries(Map<String, Tensor> tensors) {
@@ -195,7 +232,7 @@ public final class Recorder implements AutoCloseable {
   }
 
   private void write(Map<String, Object> line) throws IOException {
-    out.write(GSON.toJson(line) + "\n");
+    out.write(TraceFile.textOf(line));
     out.flush(); // so that a killed run leaves all its steps
   }
 
@@ -210,6 +247,11 @@ public final class Recorder implements AutoCloseable {
       }
       this.optimizer = optimizer;
       steps = optimizer instanceof ExactOptimizer<?> exact ? exact.stepsTaken : 0;
+    }
+
+    /** Whether it has stepped since the last record. Only ours can tell. */
+    boolean isAhead() {
+      return optimizer instanceof ExactOptimizer<?> exact && exact.stepsTaken != steps;
     }
 
     /** Ours say so themselves, which also shows a step that went past the scaler. */

@@ -21,8 +21,14 @@ public final class Safetensors {
     }
   }
 
-  /** Whatever happens, the path then has the old file or the new one. */
+  /**
+   * Whatever happens, the path then has the old file or the new one.
+   *
+   * @throws CheckpointException if the path has a file that this method did not write, or one that
+   *     these tensors would spoil with inf or NaN
+   */
   public static void write(Path file, Map<String, Tensor> tensors) throws IOException {
-    SafetensorsWriter.write(file, tensors, Map.of("format", "pt"));
+    SafetensorsWriter.write(
+        file, tensors, Map.of("format", FileKind.TENSORS.format, FileKind.CONTENT, "tensors"));
   }
 }

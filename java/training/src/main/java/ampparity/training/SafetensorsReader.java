@@ -30,11 +30,12 @@ import org.bytedeco.pytorch.global.torch;
 /** A safetensors file whose header and checksum hold. No size in it is believed unchecked. */
 final class SafetensorsReader implements AutoCloseable {
   static final String METADATA = "__metadata__";
+  static final long LARGEST_HEADER = 1 << 25;
+  static final Gson STRICT = new GsonBuilder().setStrictness(Strictness.STRICT).create();
 
-  private static final long LARGEST_HEADER = 1 << 25;
   private static final int MOST_DIMENSIONS = 64;
-  private static final Gson STRICT = new GsonBuilder().setStrictness(Strictness.STRICT).create();
 
+  /** The shape is the one that torch gives the tensor. */
   record Entry(StoredType type, List<Long> shape, long start, long end) {
     long[] sizes() {
       return shape.stream().mapToLong(Long::longValue).toArray();
@@ -92,7 +93,7 @@ final class SafetensorsReader implements AutoCloseable {
   /** Straight into its memory where that can be done. Its shape is the entry's. */
   void readInto(Tensor target, Entry entry) throws IOException {
     try (PointerScope scope = new PointerScope()) {
-      if (target.is_cpu() && target.is_contiguous() && StoredType.of(target) == entry.type()) {
+      if (TensorBytes.isPlain(target) && StoredType.of(target) == entry.type()) {
         fill(target, entry);
       } else {
         target.detach().copy_(read(entry));
@@ -169,7 +170,7 @@ final class SafetensorsReader implements AutoCloseable {
   }
 
   /** Throws an unchecked exception at anything of the wrong type or out of range. */
-  private void parse(JsonObject header, long dataStart) {
+  private void parse(JsonObject header, long dataStart) throws CheckpointException {
     for (Map.Entry<String, JsonElement> member : header.entrySet()) {
       if (member.getKey().equals(METADATA)) {
         if (!member.getValue().isJsonNull()) {
@@ -180,14 +181,42 @@ final class SafetensorsReader implements AutoCloseable {
       JsonObject fields = member.getValue().getAsJsonObject();
       List<Long> offsets = counts(fields.getAsJsonArray("data_offsets"));
       require(offsets.size() == 2);
+      StoredType type = typeOf(member.getKey(), text(fields.get("dtype")));
       entries.put(
           member.getKey(),
           new Entry(
-              StoredType.valueOf(text(fields.get("dtype"))),
-              counts(fields.getAsJsonArray("shape")),
+              type,
+              shapeOf(member.getKey(), type, counts(fields.getAsJsonArray("shape"))),
               Math.addExact(dataStart, offsets.get(0)),
               Math.addExact(dataStart, offsets.get(1))));
     }
+  }
+
+  private StoredType typeOf(String name, String dtype) throws CheckpointException {
+    if (dtype.equals("F6_E2M3") || dtype.equals("F6_E3M2")) {
+      throw new CheckpointException(
+          path,
+          "holds %s as %s, and torch has no 6-bit floats. Use a file with another dtype."
+              .formatted(name, dtype));
+    }
+    return StoredType.valueOf(dtype);
+  }
+
+  private List<Long> shapeOf(String name, StoredType type, List<Long> inFile)
+      throws CheckpointException {
+    if (type != StoredType.F4) {
+      return inFile;
+    }
+    List<Long> shape = new ArrayList<>(inFile);
+    int last = shape.size() - 1;
+    if (shape.get(last) % 2 != 0) {
+      throw new CheckpointException(
+          path,
+          "holds %s as F4 of the shape %s, which torch cannot pack in pairs. Pad its last dimension."
+              .formatted(name, inFile));
+    }
+    shape.set(last, shape.get(last) / 2);
+    return shape;
   }
 
   private static String text(JsonElement element) {

@@ -4,6 +4,7 @@ import ampparity.training.SafetensorsReader.Entry;
 import com.google.gson.JsonElement;
 import com.google.gson.JsonParser;
 import java.io.IOException;
+import java.nio.charset.CharacterCodingException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -62,7 +63,7 @@ final class Shards implements AutoCloseable {
   }
 
   private static List<Path> filesOf(Path file) throws IOException {
-    if (!file.toString().toLowerCase(Locale.ROOT).endsWith(".index.json") || !Files.exists(file)) {
+    if (!file.toString().toLowerCase(Locale.ROOT).endsWith(".json") || !Files.isRegularFile(file)) {
       return List.of(file);
     }
     try {
@@ -71,8 +72,9 @@ final class Shards implements AutoCloseable {
           .map(name -> file.resolveSibling(Path.of(name.getAsString()).getFileName()))
           .distinct()
           .toList();
-    } catch (RuntimeException malformed) {
-      throw new CheckpointException(file, "is no index of shards. Copy it again.");
+    } catch (CharacterCodingException | RuntimeException malformed) {
+      throw new CheckpointException(
+          file, "is no index of shards. Name the index or a safetensors file, or copy it again.");
     }
   }
 }

@@ -24,7 +24,9 @@ enum StoredType {
   F8_E5M2(ScalarType.Float8_e5m2, 1),
   F8_E4M3FNUZ(ScalarType.Float8_e4m3fnuz, 1),
   F8_E5M2FNUZ(ScalarType.Float8_e5m2fnuz, 1),
-  F8_E8M0(ScalarType.Float8_e8m0fnu, 1);
+  F8_E8M0(ScalarType.Float8_e8m0fnu, 1),
+  /** torch counts pairs of these along the last dimension, and a file counts each. */
+  F4(ScalarType.Float4_e2m1fn_x2, 1);
 
   @SuppressWarnings("ImmutableEnumChecker") // nobody assigns to its value
   final ScalarType dtype;
@@ -34,6 +36,17 @@ enum StoredType {
   StoredType(ScalarType dtype, int bytes) {
     this.dtype = dtype;
     this.bytes = bytes;
+  }
+
+  long[] shapeInFile(long[] inTorch) {
+    long[] shape = inTorch.clone();
+    if (this == F4) {
+      if (shape.length == 0) {
+        throw new IllegalArgumentException("A float4 tensor needs a dimension to be stored.");
+      }
+      shape[shape.length - 1] *= 2;
+    }
+    return shape;
   }
 
   static StoredType of(Tensor tensor) {

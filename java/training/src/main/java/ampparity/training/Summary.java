@@ -17,10 +17,8 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 record Summary(String dtype, List<Long> shape, String digest, Object sum, Object norm) {
   static Summary of(Tensor tensor) {
     try (PointerScope scope = new PointerScope()) {
-      Tensor values = tensor.detach();
-      values = values.is_sparse() ? values.to_dense() : values;
-      values = values.is_cpu() && values.is_contiguous() ? values : values.cpu().contiguous();
-      values = values.is_complex() ? torch.view_as_real(values.resolve_conj()) : values;
+      Tensor values = TensorBytes.plain(tensor);
+      values = values.is_complex() ? torch.view_as_real(values) : values;
       Tensor wide = values.to(ScalarType.Double);
       double norm = torch.linalg_vector_norm(wide).item_double();
       if (Double.isNaN(norm)) { // all NaNs are equal
@@ -36,7 +34,7 @@ record Summary(String dtype, List<Long> shape, String digest, Object sum, Object
     }
   }
 
-  /** The tensor is contiguous, and on the CPU. */
+  /** The tensor is {@linkplain TensorBytes#isPlain plain}. */
   static String digest(Tensor values) {
     return digest(sha -> TensorBytes.of(values).forEach(sha::update));
   }

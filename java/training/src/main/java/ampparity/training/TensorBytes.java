@@ -5,6 +5,7 @@ import java.util.ArrayList;
 import java.util.List;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.global.torch.Layout;
 
 /** A tensor's own memory as buffers, in pieces since one buffer holds less than 2 GB. */
 final class TensorBytes {
@@ -12,7 +13,24 @@ final class TensorBytes {
 
   private TensorBytes() {}
 
-  /** The tensor is contiguous, on the CPU, and outlives the buffers. */
+  /** Whether its memory holds just its values, in row-major order, where Java can reach them. */
+  static boolean isPlain(Tensor tensor) {
+    return tensor.is_cpu()
+        && tensor.layout().value == Layout.Strided.value
+        && tensor.is_contiguous()
+        && !tensor.is_conj()
+        && !tensor.is_neg();
+  }
+
+  /** The same values in a plain tensor. It and the temporaries join the current scope. */
+  static Tensor plain(Tensor tensor) {
+    Tensor values = tensor.detach();
+    return isPlain(values)
+        ? values
+        : values.to_dense().cpu().resolve_conj().resolve_neg().contiguous();
+  }
+
+  /** The tensor is plain, and outlives the buffers. */
   static List<ByteBuffer> of(Tensor tensor) {
     List<ByteBuffer> pieces = new ArrayList<>();
     long size = tensor.nbytes();
