@@ -53,7 +53,8 @@ class Recorder:
             for optimizer in self._optimizers:
                 cleanup.enter_context(optimizer.register_step_pre_hook(self._note_step))
             if isinstance(file, str | PathLike):
-                self._file = cleanup.enter_context(open_trace(Path(file), header, start))
+                self._file, self._unsampled = open_trace(Path(file), header, start)
+                cleanup.enter_context(self._file)
             else:
                 self._file = file
                 self._write(header)

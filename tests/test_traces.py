@@ -3,7 +3,9 @@
 import json
 import math
 import re
+import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch import nn
 from parity_tests.errors import CouldNotRun
 from parity_tests.runs.traces import Traces
 from python_ref import Recorder
-from tests.support import ROOT, amp_parity, run
+from tests.support import AMP_PARITY, ROOT, amp_parity, run
 
 
 def train(file, fault="", steps=6, every=1):
@@ -140,7 +142,7 @@ def test_a_killed_run_is_read_up_to_its_last_whole_step(right, tmp_path):
     (killed := tmp_path / "killed").write_text(right.read_text()[:-200])
     found = Traces(right, killed)
     assert (found.exit_status, found.steps) == (2, 5)
-    assert "half a line" in found.text()
+    assert "killed ends in half a line" in found.verdict
 
 
 def test_a_trace_reads_the_same_however_it_was_saved(right, tmp_path):
@@ -154,7 +156,11 @@ def test_a_trace_reads_the_same_however_it_was_saved(right, tmp_path):
         (lambda lines: lines.clear(), "is not a trace"),
         (lambda lines: lines[0].update(version=3), "Upgrade"),
         (lambda lines: lines.append(lines[2]), "line 9: step 1 comes after step 6"),
+        (lambda lines: lines.append(lines[-1]), "line 9: step 6 comes after step 6"),
         (lambda lines: lines[2]["parameters"]["0.bias"].pop("digest"), "line 3: .*digest"),
+        (lambda lines: lines[2]["inputs"]["0"].update(shape=[9] * 200_000), "length <= 64"),
+        (lambda lines: lines[2]["inputs"]["0"].update(shape=[2**63]), "line 3: .*shape"),
+        (lambda lines: lines[2].update(losses=[0] * 2**19), "line 3, has a list that is over"),
     ],
 )
 def test_a_damaged_trace_is_refused_with_its_line(right, change, words):
@@ -177,6 +183,36 @@ def test_the_trace_in_the_manual_is_read(tmp_path):
     for name in "ab":
         (tmp_path / name).write_text(text)
     assert Traces(tmp_path / "a", tmp_path / "b").exit_status == 0
+
+
+def test_the_largest_shape_does_not_hide_a_difference(right):
+    def vast(digest):
+        shape = [2**63 - 1] * 64
+        return lambda lines: lines[2]["inputs"]["0"].update(shape=shape, digest=digest * 16)
+
+    one = changed(right, vast("a")).rename(right.with_name("one"))
+    assert Traces(one, changed(right, vast("b"))).exit_status == 1
+
+
+@pytest.mark.parametrize("place", ["trace.read_step", "course.first_divergence"])
+def test_too_little_memory_is_no_verdict(right, monkeypatch, place):
+    monkeypatch.setattr(f"parity_tests.runs.{place}", Mock(side_effect=MemoryError))
+    with pytest.raises(CouldNotRun, match="too little memory"):
+        Traces(right, changed(right, list))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("filling", ["losses", "tensors"])
+def test_a_line_of_40_mb_under_a_cap_on_memory_is_read_or_refused(right, filling):
+    def fill(lines):
+        tensors = dict.fromkeys(range(300_000), lines[2]["inputs"]["0"])
+        lines[2][filling] = tensors if filling == "tensors" else [1] * 13_000_000
+
+    shutil.copy(changed(right, fill), right)
+    for cap, status in ((250_000, 2), (2_000_000, 0 if filling == "tensors" else 2)):
+        capped = ["sh", "-c", f'ulimit -v {cap} && exec "$@"', "sh", *AMP_PARITY]
+        result = run([*capped, "compare", "right", "changed"], right.parent)
+        assert (result.returncode, "Traceback" in result.stderr) == (status, False), result.stderr
 
 
 @pytest.mark.long

@@ -7,15 +7,20 @@ import re
 import shlex
 import shutil
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 from safetensors.numpy import load_file
+from safetensors.torch import save_file
 
+from parity_tests.cli.train import train
 from parity_tests.errors import CouldNotRun
 from parity_tests.runs import sides
 from parity_tests.runs.course import Course
 from parity_tests.runs.divergence import Run
 from parity_tests.runs.trace import Step
+from python_ref.checkpoint import save_weights
 from tests.support import ROOT, amp_parity, java_command, run
 
 
@@ -91,11 +96,42 @@ def test_a_subjects_text_stays_text_in_the_page(tmp_path):
 
 
 @pytest.mark.long
-def test_mavens_natives_are_measured_and_never_called_parity(tmp_path):
-    result = amp_parity("train", "transformer", "--natives=maven", "--steps=10", cwd=tmp_path)
-    assert result.returncode == 0
-    assert "MEASURED" in result.stdout
-    assert "PARITY" not in result.stdout
+def test_on_mavens_natives_only_an_identical_run_passes(tmp_path):
+    arguments = ["transformer", "--natives=maven", "--steps=10", "--json=run.json"]
+    result = amp_parity("train", *arguments, cwd=tmp_path)
+    java = json.loads((tmp_path / "run.json").read_text())["sides"]["java"]
+    assert result.returncode == (1 if java["divergence"] else 0)
+    assert f"final weights are within {java['drift']:.3g}" in result.stdout.splitlines()[-1]
+
+
+@pytest.mark.long
+def test_a_scaler_that_gives_up_ends_train_without_a_verdict(tmp_path):
+    arguments = ["mlp", "--init-scale=1e30", "--backoff-factor=1e-40", "--checkpoint=saved"]
+    result = amp_parity("train", *arguments, cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert re.search(r"(?s)The run stopped in step 1\..*The scale was about to", result.stderr)
+    assert not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"checkpoint": "pretrained"}, "pretrained is not a checkpoint"),
+        ({"checkpoint": "d/java.safetensors"}, "java.safetensors is not a checkpoint"),
+        ({"weights": "d/java.safetensors", "save": "d"}, "java.safetensors is an input"),
+        ({"weights": "pretrained", "checkpoint": "pretrained"}, "pretrained is an input"),
+        ({"resume": "pretrained", "json": "pretrained"}, "pretrained is an input"),
+        ({"save": "d", "checkpoint": "d/torch.safetensors"}, "named for two outputs"),
+    ],
+)
+def test_train_loses_no_weights(tmp_path, monkeypatch, given, words):
+    monkeypatch.setattr("parity_tests.cli.train.start_sides", Mock(side_effect=AssertionError))
+    save_weights(tmp_path / "d/java.safetensors", model := torch.nn.Linear(1, 1))
+    save_file(model.state_dict(), tmp_path / "pretrained", {"format": "pt"})
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+    with pytest.raises((CouldNotRun, OSError), match=words):
+        train("mlp", **{flag: tmp_path / name for flag, name in given.items()})
+    assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
 
 
 @pytest.mark.parametrize(

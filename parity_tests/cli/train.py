@@ -147,6 +147,10 @@ def train(
         print(record.text())
         remark = "The sides train at the same time, so their times are rough."
         reports.write(json=record.as_json, html=lambda: record.as_page("train", remark))
+        if record.stopped_in is not None:
+            unsaved = "\nNothing was saved." if save or checkpoint else ""
+            print(f"amp-parity: {printable(record.warning)}{unsaved}", file=sys.stderr)
+            return record.exit_status
         try:
             if save:
                 comparison.save_weights(save)

@@ -20,7 +20,6 @@ from parity_tests.runs.course import Course, Point
 
 # Each narrower than the last, so that curves that coincide can all be seen.
 _STYLES = [("#c3cbd6", 5.0), ("#e69f00", 2.4), ("#0b4f8a", 0.9), ("#009e73", 0.4)]
-_MOST_LOSSES = 8
 
 
 def of_training(record: Course) -> dict[str, str]:
@@ -31,7 +30,7 @@ def of_training(record: Course) -> dict[str, str]:
     in_java = record.sides["java"].history if "java" in record.sides else []
     if in_java and len(record.phases) > 2:
         charts["All losses, in Java"] = _chart(record, _all_phases)
-    for index, phase in enumerate(record.phases[:_MOST_LOSSES]):
+    for index, phase in enumerate(record.phases):
         title = "Loss" if len(record.phases) == 1 else f"Loss: {phase}"
         charts[title] = _chart(record, partial(_loss, phase=index))
     charts["Scale"] = _chart(record, _scale)
@@ -68,19 +67,17 @@ def _overlaid(axes: Axes, record: Course, value: Callable[[Point], float]) -> No
 
 
 def _loss(axes: Axes, record: Course, phase: int) -> None:
-    _overlaid(axes, record, lambda point: [*point.losses[phase:], math.nan][0])
+    _overlaid(axes, record, partial(_loss_of, phase))
+
+
+def _loss_of(phase: int, point: Point) -> float:
+    return point.losses[phase] if phase < len(point.losses) else math.nan
 
 
 def _all_phases(axes: Axes, record: Course) -> None:
     history = record.sides["java"].history
     for index, phase in enumerate(record.phases):
-        _plot(
-            axes,
-            history,
-            partial(lambda i, point: point.losses[i], index),
-            linewidth=1,
-            label=phase,
-        )
+        _plot(axes, history, partial(_loss_of, index), linewidth=1, label=phase)
     axes.set_yscale("log")
 
 

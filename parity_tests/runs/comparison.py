@@ -53,6 +53,7 @@ class Comparison:
             name: [_run(name, *rank["trace"].encode().splitlines()) for rank in ranks]
             for name, ranks in started.items()
         }
+        self.record.health.note_weights(self._runs[ORACLE][0].now)
         self._compare()
         if own and self.record.sides["reference"].divergence:
             raise CouldNotRun(
@@ -64,16 +65,28 @@ class Comparison:
             own.mirror(sides)
 
     def run(self, on_step: Callable[[], None] = lambda: None) -> Record:
-        record = self.record
-        for _ in range(record.first_step, record.plan.settings.last_step):
-            self._step()
-            on_step()
-        for side in self._sides:
-            record.sides[side.name].peak_memory = side.ranks[0].call("peak_memory")
-            if not record.is_judged(side.name):
-                right, drifted = (self._fetch(s.ranks[0], None) for s in (self._sides[0], side))
-                record.sides[side.name].drift = max(_gap(right[n], drifted[n]) for n in right)
+        """A side that stops, as when its scaler gives up, does not hide an earlier divergence."""
+        record, step = self.record, self.record.first_step
+        try:
+            while step < record.plan.settings.last_step:
+                step += 1
+                self._step()
+                on_step()
+            self._measure_the_end()
+        except CouldNotRun as trouble:
+            stop = f"The run stopped in step {step}. {trouble}"
+            if not record.divergence:
+                raise CouldNotRun(stop) from None
+            record.stopped_in, record.warning = step, f"{record.warning} {stop}".lstrip()
         return record
+
+    def _measure_the_end(self) -> None:
+        for side in self._sides:
+            measured = self.record.sides[side.name]
+            measured.peak_memory = side.ranks[0].call("peak_memory")
+            if "java" in side.kinds and not self.record.plan.on_wheel:
+                right, drifted = (self._fetch(s.ranks[0], None) for s in (self._sides[0], side))
+                measured.drift = max(_gap(right[name], drifted[name]) for name in right)
 
     def _step(self) -> None:
         record = self.record
@@ -107,10 +120,6 @@ class Comparison:
             job.ask("checkpoint", str(file))
         for job in side.ranks:
             job.receive()
-
-    def spoiled_buffers(self) -> list[str]:
-        buffers = self._runs[ORACLE][0].now.buffers or {}
-        return [name for name, buffer in buffers.items() if not buffer.sum < np.inf]
 
     def _call_all(self, method: str, *arguments: object) -> dict[str, list[Any]]:
         for side in self._sides:

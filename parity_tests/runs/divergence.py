@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from parity_tests.runs.trace import Header, Step, Summary, Tensors
+from parity_tests.runs.trace import Header, RepeatedStep, Step, Summary, Tensors
+
+_UNSAMPLED = "The weights may have parted at a step whose tensors were not recorded."
 
 
 class Divergence(msgspec.Struct, frozen=True):
@@ -30,6 +32,10 @@ class Run:
     header: Header
     now: Step
     before: Step | None = None
+
+    @property
+    def is_at_start(self) -> bool:
+        return self.before is None and self.now.losses is None
 
     def take(self, step: Step) -> None:
         self.before, self.now = self.now, step
@@ -70,7 +76,7 @@ def _differences(one: Run, other: Run) -> Iterator[_Found]:
         if repr(right) != repr(wrong):
             yield _Found(part, what, f"{wrong}, not {right}")
 
-    if want.losses is None or got.losses is None:
+    if one.is_at_start or other.is_at_start:
         for found in (*of_tensors("parameters"), *of_tensors("buffers")):
             yield found._replace(part="start")
         yield from of_values("scale", "scale")
@@ -78,8 +84,10 @@ def _differences(one: Run, other: Run) -> Iterator[_Found]:
     yield from of_tensors("inputs", "input {}")
     yield from of_tensors("tensors")
     yield from of_tensors("buffers")
-    yield from of_values("losses", "loss")
-    yield from of_values("skipped", "skip")
+    if want.losses and got.losses:
+        yield from of_values("losses", "loss")
+    if (want.skipped and got.skipped) or None not in (want.losses, got.losses):
+        yield from of_values("skipped", "skip")
     yield from of_tensors("gradients", "{}.grad", -1)
     yield from of_values("scale", "scale")
     yield from of_tensors("parameters")
@@ -97,7 +105,7 @@ def _size(right: Summary, wrong: Summary) -> str:
 
 
 def _root_of_size(tensor: Summary) -> float:
-    return math.sqrt(max(1, math.prod(tensor.shape)))
+    return math.sqrt(max(1, math.prod(map(float, tensor.shape))))
 
 
 def _cause(found: _Found, one: Run, other: Run) -> str:
@@ -123,6 +131,8 @@ def _cause(found: _Found, one: Run, other: Run) -> str:
             f"{one.name}. Compare the groups and the schedule."
         )
     if not want.gradients or not got.gradients:
+        if one.before and one.before.parameters is None:
+            return _UNSAMPLED
         return "No gradients were recorded. Record before they are cleared."
     return (
         "The gradients are equal, so the optimizer differs: its kind, options or groups. "
@@ -148,7 +158,7 @@ def _of_the_forward_pass(one: Run, other: Run) -> str:
         if drawing and want.random != got.random:
             return "One run draws more random numbers than the other, so dropout differs."
     if one.before and one.before.parameters is None:
-        return "The weights may have parted at a step whose tensors were not recorded."
+        return _UNSAMPLED
     unseen = "" if want.inputs and got.inputs else " The inputs were not recorded, and may differ."
     return f"The weights are equal, and the forward pass differs.{unseen}"
 
@@ -190,6 +200,9 @@ def _of_the_gradients(right: Tensors, wrong: Tensors, scale: float) -> str:
 def _surroundings(found: _Found, one: Run, other: Run) -> Iterator[str]:
     if found.part in ("start", "inputs", "scale"):
         return
+    is_repeated = any(isinstance(run.now, RepeatedStep) for run in (one, other))
+    if is_repeated and found.part in ("parameters", "gradients", "buffers"):
+        yield "This tensor was read when the Recorder closed. See that nothing changed it before."
     ours, theirs = one.header, other.header
     if ours.libtorch and theirs.libtorch and ours.libtorch != theirs.libtorch:
         yield f"The runs use libtorch {ours.libtorch} and {theirs.libtorch}, which is cause enough."

@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-from parity_tests.errors import COULD_NOT_RUN, DIVERGENCE, PARITY
 from parity_tests.protocol import wire
 from parity_tests.reports.text import one_line, table
 from parity_tests.runs.course import Course
@@ -17,14 +16,8 @@ class Record(Course):
         self.plan, self.torch, self.first_step = plan, torch, first_step
         self.skipped_steps: list[int] = []
         self.backoffs = self.growths = self.lone_overflows = 0
-
-    def is_judged(self, side: str) -> bool:
-        return self.plan.on_wheel or side in (ORACLE, "reference")
-
-    @property
-    def exit_status(self) -> int:
-        diverged = (side.divergence for name, side in self.sides.items() if self.is_judged(name))
-        return DIVERGENCE if any(diverged) else COULD_NOT_RUN if self.shows_nothing else PARITY
+        self.held_to = f"torch {torch}"
+        self.stopped_in: int | None = None  # the step that a side could not end, after a divergence
 
     @property
     def title(self) -> str:
@@ -34,28 +27,13 @@ class Record(Course):
         return f"{settings.workload}{size}, {settings.precision}{ranks}"
 
     @property
-    def verdict(self) -> str:
-        run = f"{self.title}; {self.counts}"
-        for name, side in self.sides.items():
-            if side.divergence and self.is_judged(name):
-                return (
-                    f"NO PARITY: {name} differs from torch {self.torch} {side.divergence} ({run})"
-                )
-        if self.shows_nothing:
-            return (
-                "COULD NOT RUN: no step was taken on a finite loss, so the run shows "
-                f"nothing. Use finite weights, a lower --init-scale or more --steps ({run})"
-            )
-        if not self.plan.on_wheel:
-            return (
-                f"MEASURED: on Maven's natives, Java's final weights are within "
-                f"{self.sides['java'].drift:.3g} of torch {self.torch}'s ({run})"
-            )
-        others = " and ".join(name for name in self.sides if name != ORACLE)
-        return (
-            f"PARITY: {others} with torch {self.torch}, in all {self.tensors} tensors "
-            f"after every step ({run})"
-        )
+    def remarks(self) -> list[str]:
+        remarks = [self.title, *super().remarks]
+        if self.stopped_in is not None:
+            remarks.append(f"a side stopped in step {self.stopped_in}")
+        if (drift := self.sides["java"].drift) is not None:
+            remarks.append(f"on Maven's natives, Java's final weights are within {drift:.3g}")
+        return remarks
 
     def rows(self) -> list[list[str]]:
         head = ["", "last loss", "scale", "ms a step", "peak MiB", "against torch"]
@@ -65,7 +43,7 @@ class Record(Course):
                 " ".join(f"{loss:.6g}" for loss in side.history[-1].losses),
                 f"{side.history[-1].scale:g}",
                 f"{1000 * side.seconds / self.steps:.2f}",
-                str(side.peak_memory >> 20),
+                str(side.peak_memory >> 20 or ""),
                 f"differs {side.divergence}"
                 if side.divergence
                 else ""
@@ -73,6 +51,7 @@ class Record(Course):
                 else "identical",
             ]
             for name, side in self.sides.items()
+            if side.history
         ]
 
     def text(self) -> str:

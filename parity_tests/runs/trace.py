@@ -1,19 +1,26 @@
 """Traces, as docs/traces.md describes them. They are read line by line."""
 
+import codecs
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
+from msgspec import Meta
+from msgspec.structs import astuple
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol import wire
+from python_ref._files.kinds import TRACE_FORMAT
 
-FORMAT, VERSIONS = "amp-parity-trace", (1, 2)
+_VERSIONS = (1, 2)
 _LONGEST_LINE = 2**26
+# msgspec counts a list's items once it has built them, at up to 16 times the size of their text.
+_LONG_LIST = re.compile(rb"\[[^\[\]]{%d}" % 2**20)
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -26,8 +33,8 @@ class Header(msgspec.Struct, frozen=True):
 
 class Summary(msgspec.Struct, frozen=True, gc=False):
     dtype: str
-    shape: tuple[int, ...]
-    digest: Annotated[str, msgspec.Meta(min_length=8)]
+    shape: Annotated[tuple[Annotated[int, Meta(ge=0, le=2**63 - 1)], ...], Meta(max_length=64)]
+    digest: Annotated[str, Meta(min_length=8)]
     sum: float
     norm: float
 
@@ -38,7 +45,7 @@ Tensors = dict[str, Summary]
 class Step(msgspec.Struct, frozen=True):
     """The first of a trace is its start. None is not recorded."""
 
-    step: Annotated[int, msgspec.Meta(ge=0)]
+    step: Annotated[int, Meta(ge=0)]
     scale: float = 1.0
     losses: list[float] | None = None
     skipped: list[bool] = []
@@ -53,8 +60,12 @@ class Step(msgspec.Struct, frozen=True):
     random: str | None = None
 
     @property
-    def has_finite_weights(self) -> bool:
-        return all(math.isfinite(tensor.norm) for tensor in (self.parameters or {}).values())
+    def is_finite(self) -> bool:
+        return all(map(math.isfinite, self.losses or ()))
+
+
+class RepeatedStep(Step, frozen=True):
+    """A step that was not sampled, with the tensors that the Recorder found when it closed."""
 
 
 read_header: wire.Decoder[Header] = wire.Decoder(Header)
@@ -62,51 +73,72 @@ read_step: wire.Decoder[Step] = wire.Decoder(Step)
 
 
 class Trace:
+    """Its steps end where it is damaged, so that a difference before that place is still seen."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.is_cut_short = path, False
+        self.damage: str | None = None
         self._lines = self._numbered_lines()
         try:
-            self.header = read_header(next(self._lines, (0, ""))[1].encode())
-        except (msgspec.DecodeError, RecursionError):
+            self.header = read_header(next(self._lines, (0, b""))[1].removeprefix(codecs.BOM_UTF8))
+        except (*_UNREADABLE, MemoryError):
             self.header = Header("", 0)
-        if self.header.format != FORMAT:
+        if self.header.format != TRACE_FORMAT:
             raise CouldNotRun(f"{path} is not a trace. Give a file that a Recorder has written.")
-        if self.header.version not in VERSIONS:
+        if self.header.version not in _VERSIONS:
             raise CouldNotRun(f"{path} has version {self.header.version}. Upgrade amp-parity.")
 
     def __iter__(self) -> Iterator[Step]:
-        """A step that comes twice is given as it came last."""
-        return ([*lines][-1] for _, lines in groupby(self._steps(), lambda step: step.step))
+        held = None  # until the next line shows that it is not repeated
+        try:
+            for number, step in self._numbered_steps():
+                if held is None or step.step > held.step:
+                    yield from filter(None, [held])
+                    held = step
+                elif _repeats(step, held):
+                    held = RepeatedStep(*astuple(step))
+                else:
+                    raise CouldNotRun(
+                        f"{self.path}, line {number}: step {step.step} comes after step "
+                        f"{held.step}. Give each run a file."
+                    )
+        except CouldNotRun as damage:
+            self.damage = str(damage)
+        except MemoryError:
+            self.damage = f"There is too little memory to read {self.path}. Give the process more."
+        yield from filter(None, [held])
 
-    def _steps(self) -> Iterator[Step]:
-        last = -1
+    def _numbered_steps(self) -> Iterator[tuple[int, Step]]:
         for number, line in self._lines:
             where = f"{self.path}, line {number}"
+            if _LONG_LIST.search(line):
+                raise CouldNotRun(f"{where}, has a list that is over the limit of 1 MiB.")
             try:
-                step = read_step(line.encode())
-            except (msgspec.DecodeError, RecursionError) as error:
-                if self.is_cut_short:  # its writer was killed
-                    return
-                raise CouldNotRun(f"{where}: {error}. docs/traces.md has the format.") from None
-            if step.step < last:
-                raise CouldNotRun(
-                    f"{where}: step {step.step} comes after step {last}. Give each run a file."
-                )
-            self.is_cut_short, last = False, step.step
-            yield step
+                yield number, read_step(line)
+            except _UNREADABLE as error:
+                if line.endswith(b"\n"):
+                    raise CouldNotRun(f"{where}: {error}. docs/traces.md has the format.") from None
+                self.is_cut_short = True  # its writer was killed
 
-    def _numbered_lines(self) -> Iterator[tuple[int, str]]:
+    def _numbered_lines(self) -> Iterator[tuple[int, bytes]]:
         try:
-            with self.path.open(encoding="utf-8-sig", errors="replace") as file:
-                for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), ""), 1):
+            with self.path.open("rb") as file:
+                for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), 1):
                     if len(line) == _LONGEST_LINE:
                         raise CouldNotRun(
                             f"{self.path}, line {number}, is over the limit of 64 MiB."
                         )
-                    if line.strip():
-                        self.is_cut_short = not line.endswith("\n")
+                    if line.removeprefix(codecs.BOM_UTF8).strip():
                         yield number, line
         except OSError as error:
             raise CouldNotRun(
                 f"Cannot read {self.path}: {error.strerror}. Check the path."
             ) from None
+
+
+def _repeats(step: Step, earlier: Step) -> bool:
+    """A repeat may only add the model's tensors, or it could cover up a difference."""
+    ours, theirs = (
+        repr((s.step, s.scale, s.losses, s.skipped, s.inputs, s.tensors)) for s in (step, earlier)
+    )
+    return ours == theirs and not (earlier.parameters or earlier.gradients or earlier.buffers)
