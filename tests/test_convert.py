@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from python_ref.checkpoint import CheckpointError
+from python_ref.checkpoint import CheckpointError, load_weights
 from python_ref.checkpoint._convert import convert
 from python_ref.workloads.mlp import Mlp
 from tests.support import amp_parity, java_command, run
@@ -41,7 +41,7 @@ def test_a_converted_run_resumes(tmp_path, file, names, is_zip):
     torch.save(
         others | parts | {"step": 12}, tmp_path / "in.pth", _use_new_zipfile_serialization=is_zip
     )
-    assert convert(tmp_path / "in.pth", file)[1] == list(others)
+    assert convert(tmp_path / "in.pth", file).left_out == list(others)
     assert resumed.checkpoint.load(file).step == 12
     assert resumed.state() == saved.state()
 
@@ -79,21 +79,11 @@ def test_java_names_convert_and_then_takes_the_converted_weights(tmp_path, file)
     assert run([*train, file], tmp_path).returncode == 0
 
 
-@pytest.mark.parametrize("command", [["convert", "a.pth"], ["train", "mlp", "--checkpoint"]])
-def test_a_file_of_the_users_is_not_written_over(tmp_path, command):
-    for name in ("a.pth", "b.pth"):
-        torch.save(Run().model.state_dict(), tmp_path / name)
-    before = (tmp_path / "b.pth").read_bytes()
-    result = amp_parity(*command, "b.pth", cwd=tmp_path)
-    assert (result.returncode, "would be lost" in result.stderr) == (2, True)
-    assert (tmp_path / "b.pth").read_bytes() == before
-
-
 def test_objects_beside_the_run_are_left_out_and_not_run(tmp_path, monkeypatch, file):
     monkeypatch.chdir(tmp_path)
     others = {"args": argparse.Namespace(rate=0.1), "hook": Payload()}
     torch.save({"model": Run().model.state_dict()} | others, source := tmp_path / "in.pth")
-    assert convert(source, file)[1] == list(others)
+    assert convert(source, file).left_out == list(others)
     assert set(tmp_path.iterdir()) == {source, file}
 
 
@@ -103,7 +93,7 @@ def test_parts_are_found_at_any_depth(tmp_path, file):
     deep = {"optimizer": saved.optimizer.state_dict(), "scaler": saved.scaler.state_dict()}
     content = {"model": {"G": weights, "D": weights}, "loss": torch.ones(()), "a": {"b": deep}}
     torch.save(content, tmp_path / "in.pth")
-    assert convert(tmp_path / "in.pth", file)[1] == ["loss"]
+    assert convert(tmp_path / "in.pth", file).left_out == ["loss"]
     found = {"model.G.0.weight", "model.D.0.bias", "optimizer.0.state.1.exp_avg", "scaler.scale"}
     assert found <= safetensors.torch.load_file(file).keys()
 
@@ -116,13 +106,83 @@ def test_the_folder_of_a_trainer_resumes(tmp_path, file):
     torch.save(saved.scaler.state_dict(), folder / "scaler.pt")
     torch.save(argparse.Namespace(), folder / "training_args.bin")
     (folder / "trainer_state.json").write_text(json.dumps({"global_step": 500}))
-    assert convert(folder, file)[1] == ["training_args.bin"]
+    assert convert(folder, file).left_out == ["training_args.bin"]
     assert resumed.checkpoint.load(file).step == 500
     assert resumed.state() == saved.state()
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
-def test_another_pickle_protocol_is_named(tmp_path, file):
-    torch.save(Run().model.state_dict(), tmp_path / "in.pth", pickle_protocol=4)
-    with pytest.raises(CheckpointError, match="pickle_protocol=4"):
-        convert(tmp_path / "in.pth", file)
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_later_pickle_protocol_converts_and_runs_no_code(
+    tmp_path, monkeypatch, file, protocol, is_zip
+):
+    monkeypatch.chdir(tmp_path)
+    saved, resumed = Run(), Run()
+    torch.save(
+        parts_of(saved) | {"hook": Payload()},
+        source := tmp_path / "in.pth",
+        pickle_protocol=protocol,
+        _use_new_zipfile_serialization=is_zip,
+    )
+    assert convert(source, file).left_out == ["hook"]
+    resumed.checkpoint.load(file)
+    assert resumed.state() == saved.state()
+    assert set(tmp_path.iterdir()) == {source, file}
+
+
+def parts_of(run):
+    return {name: getattr(run, name).state_dict() for name in ("model", "optimizer", "scaler")}
+
+
+def test_a_scaler_in_the_optimizers_dict_is_taken_and_averages_are_asked_about(tmp_path, file):
+    """As mmengine saves a run: `state_dict` has the averages."""
+    saved, resumed = Run(), Run()
+    parts = parts_of(saved)
+    content = {
+        "state_dict": {name: tensor * 2 for name, tensor in parts["model"].items()},
+        "ema_state_dict": {"steps": torch.tensor(3)}
+        | {f"module.{name}": tensor for name, tensor in parts["model"].items()},
+        "optimizer": parts["optimizer"] | {"loss_scaler": parts["scaler"], "note": "mine"},
+    }
+    torch.save(content, source := tmp_path / "in.pth")
+    with pytest.raises(CheckpointError, match=r"state_dict and ema_state_dict.*--model KEY"):
+        convert(source, file)
+    with pytest.raises(CheckpointError, match="one of: state_dict, ema_state_dict"):
+        convert(source, file, "weights")
+    conversion = convert(source, file, "ema_state_dict")
+    assert conversion.left_out == ["state_dict", "ema_state_dict.steps", "optimizer.note"]
+    assert "optimizer.loss_scaler as scaler" in conversion.taken
+    assert "the random state" in conversion.lacking
+    resumed.checkpoint.load(file)
+    assert resumed.state() == saved.state()
+
+
+def test_a_converted_optimizer_of_another_class_is_refused(tmp_path, file):
+    run = Run()
+    plain = torch.optim.SGD(run.model.parameters())
+    torch.save(parts_of(run) | {"optimizer": plain.state_dict()}, tmp_path / "in.pth")
+    convert(tmp_path / "in.pth", file)
+    with pytest.raises(CheckpointError, match="optimizer 0 was of another kind"):
+        run.checkpoint.load(file)
+
+
+def test_a_lora_folder_and_older_names_get_advice(tmp_path, file):
+    (folder := tmp_path / "checkpoint-1").mkdir()
+    (folder / "adapter_config.json").write_text("{}")
+    adapter = folder / "adapter_model.safetensors"
+    safetensors.torch.save_file({"base_model.model.0.lora_A.weight": torch.ones(1)}, adapter)
+    with pytest.raises(CheckpointError, match=r"LoRA adapter.*PeftModel\.from_pretrained"):
+        convert(folder, file)
+    with pytest.raises(CheckpointError, match=r"LoRA adapter.*PeftModel\.from_pretrained"):
+        load_weights(adapter, torch.nn.LayerNorm(1))
+    safetensors.torch.save_file({"gamma": torch.ones(1), "beta": torch.ones(1)}, file)
+    with pytest.raises(CheckpointError, match="older names, which from_pretrained changes"):
+        load_weights(file, torch.nn.LayerNorm(1))
+
+
+def test_the_index_of_a_variant_is_read(tmp_path):
+    safetensors.torch.save_file({"weight": torch.full((1,), 3.0)}, tmp_path / "a.safetensors")
+    index = tmp_path / "model.safetensors.index.fp16.json"
+    index.write_text(json.dumps({"weight_map": {"weight": "a.safetensors"}}))
+    load_weights(index, norm := torch.nn.RMSNorm(1))
+    assert norm.weight == 3

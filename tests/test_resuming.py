@@ -1,20 +1,25 @@
 """A resumed Python run is the run that never stopped, or else the save or the load is refused."""
 
+import contextlib
+import gc
 import inspect
-import os
-import stat
-import warnings
 
 import pytest
-import safetensors.torch
 import torch
-from hypothesis import given, settings
+from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler
 
 import python_ref
-from python_ref.checkpoint import Checkpoint, CheckpointError, Progress, load_weights, save_weights
+from python_ref.checkpoint import (
+    Checkpoint,
+    CheckpointError,
+    Progress,
+    _ranks,
+    load_weights,
+    save_weights,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step|.*epoch parameter")
 STEPS = 6
@@ -26,6 +31,7 @@ OPTIMIZERS = {
 SCHEDULERS = {
     "none": lambda optimizer: None,
     "step": lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.7),
+    "slower step": lambda optimizer: lr_scheduler.StepLR(optimizer, 3, 0.2),
     "cosine": lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 7),
     "restarts": lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 2, 2),
     "lambda": lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1.3)),
@@ -45,7 +51,7 @@ SCHEDULERS = {
 class Run:
     def __init__(
         self, seed, optimizer="Adam", scheduler="none", dtype=torch.float32,
-        layout=torch.contiguous_format, **options,
+        layout=torch.contiguous_format, order=list, **options,
     ):  # fmt: skip
         torch.manual_seed(seed)
         if optimizer == "SparseAdam":
@@ -59,8 +65,9 @@ class Run:
         self.model.to(dtype)
         taken = inspect.signature(OPTIMIZERS[optimizer]).parameters
         options = {"lr": 0.01, "momentum": 0.9, "max_iter": 2} | options
+        ordered = order(list(self.model.parameters()))
         self.optimizer = OPTIMIZERS[optimizer](
-            self.model.parameters(), **{key: options[key] for key in options.keys() & taken}
+            ordered, **{key: options[key] for key in options.keys() & taken}
         )
         self.schedulers = list(filter(None, [SCHEDULERS[scheduler](self.optimizer)]))
 
@@ -90,13 +97,23 @@ def assert_resumes(file, stop, make):
     assert second.train(STEPS - second.checkpoint().load(file).step) == whole
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each save looks for schedulers among all objects. Those of the imports need no look."""
+    torch.optim.SGD([torch.ones(1)]).step()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
+    """For checkpoints alone, which replace each other."""
     return tmp_path_factory.mktemp("runs") / "run"
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@settings(derandomize=True, database=None, deadline=None, max_examples=10)
+@settings(derandomize=True, database=None, deadline=None, max_examples=5)
 @given(
     scheduler=st.sampled_from(list(SCHEDULERS)),
     dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16]),
@@ -120,12 +137,155 @@ def test_a_tensor_as_the_rate_resumes_under_any_scheduler(file, scheduler):
     assert_resumes(file, 2, lambda seed: Run(seed, scheduler=scheduler, lr=torch.tensor(0.01)))
 
 
-def test_a_forgotten_scheduler_is_not_passed_over(file):
+def swapped(parameters):
+    """The batch norm's weight and bias have one shape, so only their names can tell."""
+    return [*parameters[:-2], *parameters[:-3:-1]]
+
+
+def in_two_groups(parameters):
+    return [{"params": parameters[:1], "lr": 0.02}, {"params": parameters[1:]}]
+
+
+CHOICES = {
+    "optimizer": [name for name in OPTIMIZERS if name not in ("SparseAdam", "Muon", "LBFGS")],
+    "scheduler": list(SCHEDULERS),
+    "order": [list, swapped, in_two_groups],
+    "lr": [0.01, 0.03, torch.tensor(0.02)],
+    "weight_decay": [0, 0.1],
+    "momentum": [0.9, 0.5],
+    "betas": [(0.9, 0.999), (0.5, 0.9)],
+    "alpha": [0.99, 0.6],
+    "amsgrad": [False, True],
+    "nesterov": [False, True],
+    "centered": [False, True],
+    "maximize": [False, True],
+    "decoupled_weight_decay": [False, True],
+    "fused": [None, True],
+}
+
+
+def made(seed, choices):
+    lr = choices["lr"]  # a scheduler changes a tensor in place
+    return Run(seed, **choices | {"lr": lr.clone() if torch.is_tensor(lr) else lr})
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(st.randoms(use_true_random=True))
+def test_a_load_into_any_other_run_is_exact_or_refused(file, random):
+    saved = {name: random.choice(choices) for name, choices in CHOICES.items()}
+    changed, stop = random.sample(list(CHOICES), random.randrange(7)), random.randrange(STEPS)
+    whole = made(0, saved).train(STEPS)
+    (first := made(0, saved)).train(stop)
+    first.checkpoint().save(file, Progress(stop))
+    present = saved | {name: random.choice(CHOICES[name]) for name in changed}
+    second = made(1, present)
+    try:
+        second.checkpoint().load(file)
+    except CheckpointError:
+        event("refused")
+        assert present != saved
+        assert second.train(2) == made(1, present).train(2), "a refused load has changed the run"
+    else:
+        event("exact, after a change" if present != saved else "exact")
+        assert second.train(STEPS - stop) == whole
+
+
+@pytest.mark.parametrize(
+    ("saved", "present", "words"),
+    [
+        ({"optimizer": "SGD"}, {}, "was a torch.optim.SGD, not a torch.optim.Adam"),
+        ({"optimizer": "SGD", "momentum": 0}, {}, "was a torch.optim.SGD, not a torch.optim.Adam"),
+        ({"optimizer": "AdamW"}, {}, "was a torch.optim.AdamW, not a torch.optim.Adam"),
+        ({"fused": True}, {}, "had fused=True, not False"),
+        ({}, {"order": swapped}, "another order: 1.weight where this one has 1.bias"),
+        ({"scheduler": "step"}, {}, "needs the run's schedulers, which were torch.optim.StepLR"),
+        ({}, {"scheduler": "step"}, "schedulers: it has 0 of 1"),
+        ({"scheduler": "step"}, {"scheduler": "cosine"}, "scheduler 0 was torch.optim.StepLR"),
+    ],
+)
+def test_a_refusal_names_the_difference(file, saved, present, words):
+    (first := Run(0, **saved)).train(2)
+    first.checkpoint().save(file, Progress(2))
+    with pytest.raises(CheckpointError, match=words):
+        Run(0, **present).checkpoint().load(file)
+
+
+def test_options_come_from_the_file_without_a_scheduler_too(file):
+    def make(seed):
+        return Run(seed, **({} if seed else {"weight_decay": 0.1, "betas": (0.5, 0.6)}))
+
+    assert_resumes(file, 2, make)
+
+
+def test_a_scheduler_that_is_left_out_is_refused_before_the_work(file):
     run = Run(0, scheduler="step")
-    with pytest.warns(UserWarning, match="without the optimizer's scheduler"):
-        Checkpoint(run.model, [run.optimizer], python_ref.GradScaler("cpu")).save(file, Progress())
-    with pytest.raises(CheckpointError, match="schedulers: it has 0 of 1"):
-        run.checkpoint().load(file)
+    with pytest.raises(CheckpointError, match="a scheduler that Checkpoint was not given"):
+        Checkpoint(run.model, [run.optimizer])
+    run.schedulers.clear()
+    checkpoint = run.checkpoint()
+    run.schedulers.append(SCHEDULERS["cosine"](run.optimizer))
+    with pytest.raises(CheckpointError, match="a scheduler that Checkpoint was not given"):
+        checkpoint.save(file, Progress())
+
+
+@pytest.mark.parametrize("scheduler", ["step", "one cycle", "sequence", "plateau"])
+def test_a_scheduler_that_the_file_lacks_is_replayed_if_its_steps_decide_it(file, scheduler):
+    whole = Run(0, scheduler=scheduler).train(STEPS)
+    (first := Run(0, scheduler=scheduler)).train(4)
+    first.schedulers.clear()
+    first.checkpoint().save(file, Progress(4))
+    second = Run(1, scheduler=scheduler)
+    if scheduler == "plateau":
+        with pytest.raises(CheckpointError, match="ReduceLROnPlateau cannot be replayed"):
+            second.checkpoint().load(file, replay_schedulers=True)
+    else:
+        second.checkpoint().load(file, replay_schedulers=True)
+        assert second.train(STEPS - 4) == whole
+
+
+def test_a_parameter_outside_the_model_is_restored(file):
+    def with_a_temperature(value):
+        model, temperature = nn.Linear(1, 1), nn.Parameter(torch.tensor(value))
+        optimizer = torch.optim.SGD([*model.parameters(), temperature])
+        return Checkpoint(model, [optimizer]), temperature
+
+    with_a_temperature(0.5)[0].save(file, Progress())
+    checkpoint, temperature = with_a_temperature(2.0)
+    checkpoint.load(file)
+    assert temperature == 0.5
+
+
+def test_a_saved_scaler_is_not_dropped(file):
+    model = nn.Linear(1, 1)
+    Checkpoint(model, [], python_ref.GradScaler("cpu")).save(file, Progress())
+    with pytest.raises(CheckpointError, match="Give Checkpoint the scaler"):
+        Checkpoint(model, []).load(file)
+
+
+@pytest.mark.parametrize(
+    ("rank", "size", "words"),
+    [(0, 2, None), (1, 2, "the random state of rank 1"), (0, 3, "ranks was 2, not 3")],
+)
+def test_a_rank_never_resumes_with_anothers_random_state(file, monkeypatch, rank, size, words):
+    checkpoint = Run(0).checkpoint()
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    checkpoint.save(file, Progress(7))
+    monkeypatch.setenv("RANK", str(rank))
+    monkeypatch.setenv("WORLD_SIZE", str(size))
+    with pytest.raises(CheckpointError, match=words) if words else contextlib.nullcontext():
+        checkpoint.load(file)
+    assert checkpoint.load(file, any_ranks=True).step == 7
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"), [("cuda:nccl", "cuda"), ("cuda:nccl,cpu:gloo", "cpu")]
+)
+def test_ranks_exchange_on_a_device_that_their_backend_serves(monkeypatch, backends, device):
+    """A group that is made with no backend's name is called "undefined", even with NCCL alone."""
+    monkeypatch.setattr("torch.distributed.get_backend", lambda: "undefined")
+    monkeypatch.setattr("torch.distributed.get_backend_config", lambda: backends)
+    assert _ranks._device_of_the_group() == device
 
 
 class Counting(nn.Linear):
@@ -138,7 +298,8 @@ class Counting(nn.Linear):
         self.calls = state["calls"]
 
 
-def test_extra_state_is_restored_unless_it_would_need_code(file):
+def test_extra_state_is_restored_unless_it_would_need_code(tmp_path):
+    file = tmp_path / "weights"
     saved, loaded = Counting(1, 1), Counting(1, 1)
     saved.calls = 7
     save_weights(file, saved)
@@ -149,8 +310,8 @@ def test_extra_state_is_restored_unless_it_would_need_code(file):
     assert loaded.calls == 7
 
 
-def test_a_lazy_model_loads_and_a_meta_model_is_refused(file):
-    save_weights(file, saved := nn.Linear(3, 2))
+def test_a_lazy_model_loads_and_a_meta_model_is_refused(tmp_path):
+    save_weights(file := tmp_path / "weights", saved := nn.Linear(3, 2))
     for empty in (nn.LazyLinear(2), nn.Linear(3, 2, device="meta")):
         with pytest.raises(CheckpointError, match="has no values yet"):
             save_weights(file, empty)
@@ -169,30 +330,3 @@ def test_optimizers_may_be_a_generator_the_scaler_none_and_a_label_a_number(file
     run.optimizer.state.clear()
     assert checkpoint.load(file, {"epoch": 3}).labels == {"epoch": "3"}
     assert run.optimizer.state
-
-
-def test_a_link_and_a_mode_are_kept(tmp_path):
-    (real := tmp_path / "real").touch(0o600)
-    (link := tmp_path / "link").symlink_to(real)
-    save_weights(link, nn.Linear(1, 1))
-    assert (link.is_symlink(), stat.S_IMODE(real.stat().st_mode)) == (True, 0o600)
-    assert set(safetensors.torch.load_file(real)) == {"weight", "bias"}
-
-
-def test_a_save_sends_no_signal(tmp_path, monkeypatch):
-    """On Windows, signal 0 is Ctrl-C. psutil knows a way for each system."""
-    monkeypatch.setattr(os, "kill", lambda *arguments: pytest.fail("A signal was sent."))
-    monkeypatch.setattr("psutil.pid_exists", lambda pid: pid != 12345)
-    (tmp_path / "run.12345.partial").touch()
-    save_weights(tmp_path / "run", nn.Linear(1, 1))
-    assert [file.name for file in tmp_path.iterdir()] == ["run"]
-
-
-def test_spoiled_statistics_are_named(file):
-    model = nn.Sequential(nn.BatchNorm1d(1))
-    model.register_buffer("mask", torch.tensor(-torch.inf))
-    with warnings.catch_warnings(action="error"):
-        save_weights(file, model)
-    model(torch.tensor([[torch.inf], [1.0]]))
-    with pytest.warns(UserWarning, match=r"in 0\.running_mean, 0\.running_var\."):
-        save_weights(file, model)

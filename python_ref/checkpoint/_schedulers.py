@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from python_ref.checkpoint._plan import Plan
 from python_ref.checkpoint._run import class_name
@@ -46,6 +46,11 @@ def plan_schedulers(
 ) -> None:
     saved = [] if plan.run.python_is_outdated else plan.extras.get("schedulers", [])
     if schedulers and not saved and replay_to is not None:
+        for part in (part for scheduler in schedulers for part in _with_its_parts(scheduler)):
+            if isinstance(part, ReduceLROnPlateau):
+                plan.note(
+                    "missing", "the losses, without which ReduceLROnPlateau cannot be replayed"
+                )
         rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
         plan.changes.append(partial(_replay, schedulers, optimizers, rates, replay_to))
     elif schedulers and not saved:

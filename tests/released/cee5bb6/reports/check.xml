@@ -1,0 +1,2 @@
+<?xml version='1.0' encoding='utf-8'?>
+<testsuites><testsuite name="amp-parity" tests="2" errors="1" failures="0" skipped="0"><testcase classname="test_cases" name="test_case[scale-has-no-floor]" time="0" /><testcase classname="amp-parity" name="verdict" time="0"><error message="COULD NOT RUN: this compares torch with itself. Export your own class as GradScaler or autocast (4 ops compared; only -k scale-has-no-floor; its scaler is torch's own class; its autocast is torch's own class)" /></testcase></testsuite></testsuites>
