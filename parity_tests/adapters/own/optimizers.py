@@ -17,6 +17,12 @@ _OPTIONS = (
     "eps", "weight_decay", "amsgrad", "momentum", "dampening", "nesterov", "alpha", "centered",
 )  # fmt: skip
 _NOT_IN_JAVA = ("maximize", "capturable", "differentiable")
+_DTYPES = {
+    torch.float64: "Double",
+    torch.float32: "Float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+}
 
 
 def describe(own: Own) -> dict[str, Any]:
@@ -27,7 +33,8 @@ def describe(own: Own) -> dict[str, Any]:
     fused = {bool(group.get("fused")) for group in groups}
     lacking = [key for key in _NOT_IN_JAVA for group in groups if group.get(key)]
     lacking += ["fused"] * (len(fused) > 1 or (True in fused and kind != "Adam"))
-    lacking += ["tensor as its lr"] * any(torch.is_tensor(group["lr"]) for group in groups)
+    tensors = (key for key in ("lr", *_OPTIONS) for g in groups if torch.is_tensor(g.get(key)))
+    lacking += [f"tensor as its {key}" for key in tensors]
     if lacking:
         raise Refusal(f"Java's {name} has no {lacking[0]}. Make the optimizer without it.")
     if any(optimizer.state.values()):
@@ -50,6 +57,16 @@ def groups_of(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
     return [
         {"lr": float(group["lr"]), "decoupled": group.get("decoupled_weight_decay", False)}
         | {key: group[key] for key in _OPTIONS if key in group}
-        | dict(zip(("beta1", "beta2"), map(float, group.get("betas", ())), strict=False))
+        | _betas_of(group)
         for group in optimizer.param_groups
     ]
+
+
+def _betas_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A tensor gives other bits than a number, and a scheduler may replace only one of the two."""
+    betas: dict[str, Any] = {}
+    for name, beta in zip(("beta1", "beta2"), group.get("betas", ()), strict=False):
+        betas[name] = float(beta)
+        if torch.is_tensor(beta):
+            betas[f"{name}_dtype"] = _DTYPES[beta.dtype]
+    return betas

@@ -4,7 +4,9 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.function.BiConsumer;
 import java.util.function.Function;
+import java.util.function.UnaryOperator;
 import java.util.stream.Collectors;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.IValue;
@@ -12,6 +14,7 @@ import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /** Python's Adam and AdamW. libtorch's C++ ones update the mean in another way, and drift. */
 public final class Adam extends ExactOptimizer<Adam.Options> {
@@ -30,6 +33,8 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
    * @param weightDecay the L2 penalty, or the decay if decoupled
    * @param decoupled true for AdamW
    * @param amsgrad whether the largest mean square so far is used
+   * @param beta1Dtype the dtype if Python has beta1 as a tensor, and null if as a number
+   * @param beta2Dtype the same for beta2
    */
   public record Options(
       double beta1,
@@ -37,14 +42,26 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       double eps,
       double weightDecay,
       boolean decoupled,
-      boolean amsgrad) {
-    /** Checks the ranges. */
+      boolean amsgrad,
+      ScalarType beta1Dtype,
+      ScalarType beta2Dtype) {
+    /** Checks the ranges. Those of the betas are checked when a group is added or stepped. */
     public Options {
-      if (!(0 <= beta1 && beta1 < 1 && 0 <= beta2 && beta2 < 1)) {
-        throw new IllegalArgumentException("The betas must be 0 or more, and below 1.");
-      }
       requireNotNegative("eps", eps);
       requireNotNegative("weightDecay", weightDecay);
+      beta1Dtype = Beta.checked(beta1Dtype);
+      beta2Dtype = Beta.checked(beta2Dtype);
+    }
+
+    /** With betas that are numbers. */
+    public Options(
+        double beta1,
+        double beta2,
+        double eps,
+        double weightDecay,
+        boolean decoupled,
+        boolean amsgrad) {
+      this(beta1, beta2, eps, weightDecay, decoupled, amsgrad, null, null);
     }
 
     /** The defaults of {@code torch.optim.Adam}. */
@@ -62,19 +79,36 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
     }
 
+    /** A copy with betas that are tensors of one element, which give other bits than numbers. */
+    public Options withBetas(Tensor beta1, Tensor beta2) {
+      return with(Beta.of(beta1), Beta.of(beta2));
+    }
+
     /** A copy with this changed. */
     public Options withEps(double eps) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
     /** A copy with this changed. */
     public Options withWeightDecay(double weightDecay) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
     /** A copy with this changed. */
     public Options withAmsgrad(boolean amsgrad) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
+      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
+    }
+
+    private Options with(Beta first, Beta second) {
+      return new Options(first.value(), second.value(), eps, weightDecay, decoupled, amsgrad, first.dtype(), second.dtype());
+    }
+
+    private Beta first() {
+      return new Beta(beta1, beta1Dtype);
+    }
+
+    private Beta second() {
+      return new Beta(beta2, beta2Dtype);
     }
   }
 
@@ -115,6 +149,41 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
   }
 
   @Override
+  String pythonClass() {
+    boolean isDecoupled = groups().stream().allMatch(group -> group.options.decoupled());
+    return isDecoupled ? "torch.optim.AdamW" : "torch.optim.Adam";
+  }
+
+  @Override
+  PythonOptions inPython(Options options) {
+    return new PythonOptions()
+        .withBetas(options.first(), options.second())
+        .with("eps", options.eps())
+        .with("weight_decay", options.weightDecay())
+        .with("amsgrad", options.amsgrad())
+        .withOff("maximize", "foreach", "capturable", "differentiable")
+        .with("fused", fused)
+        .with("decoupled_weight_decay", options.decoupled());
+  }
+
+  @Override
+  Options fromPython(PythonOptions saved, Options present) {
+    saved.requireFlag("decoupled_weight_decay", present.decoupled());
+    return present
+        .with(saved.beta(0), saved.beta(1))
+        .withEps(saved.number("eps"))
+        .withWeightDecay(saved.number("weight_decay"))
+        .withAmsgrad(saved.flag("amsgrad"));
+  }
+
+  @Override
+  void requireUsable(Options options) {
+    if (!(0 <= options.beta1() && options.beta1() < 1 && 0 <= options.beta2() && options.beta2() < 1)) {
+      throw new IllegalArgumentException("The betas must be 0 or more, and below 1.");
+    }
+  }
+
+  @Override
   Set<String> stateNames(Options options) {
     return options.amsgrad()
         ? Set.of(Slot.STEP, MEAN, SQUARE, PEAK)
@@ -128,9 +197,8 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       return;
     }
     requireDense(slots);
-    Scalar meanWeight = new Scalar(1 - options.beta1());
-    Operand squareDecay = new Operand(options.beta2());
-    Scalar squareWeight = new Scalar(1 - options.beta2());
+    BiConsumer<Tensor, Tensor> moveMean = options.first().movingTheMean();
+    BiConsumer<Tensor, Tensor> moveSquare = options.second().movingTheSquare();
     Operand eps = new Operand(options.eps());
     Operand decay =
         options.decoupled() && options.weightDecay() != 0
@@ -147,24 +215,24 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
           slot.parameter.mul_(decay.beside(slot.parameter));
         }
         Tensor gradient = decayed(slot, options.decoupled() ? 0 : options.weightDecay());
-        Tensor mean = slot.get(MEAN).lerp_(gradient, meanWeight);
+        Tensor mean = slot.get(MEAN);
         Tensor square = slot.get(SQUARE);
-        square.mul_(squareDecay.beside(square)).addcmul_(gradient, gradient, squareWeight);
+        moveMean.accept(mean, gradient);
+        moveSquare.accept(square, gradient);
         if (options.amsgrad()) {
           square = slot.get(PEAK).copy_(torch.maximum(slot.get(PEAK), square));
         }
-        Tensor denominator =
-            rootOf(square).div_(correction.root().beside(square)).add_(eps.beside(square));
-        slot.parameter.addcdiv_(mean, denominator, correction.stepSize());
+        Tensor root = correction.ofRoot().apply(rootOf(square));
+        slot.parameter.addcdiv_(mean, root.add_(eps.beside(root)), correction.stepSize());
       }
     }
   }
 
-  private record Correction(Scalar stepSize, Operand root) {
+  private record Correction(Scalar stepSize, UnaryOperator<Tensor> ofRoot) {
     static Correction at(double step, double learningRate, Options options) {
       return new Correction(
-          new Scalar(-(learningRate / (1 - Script.power(options.beta1(), step)))),
-          new Operand(Script.power(1 - Script.power(options.beta2(), step), 0.5)));
+          new Scalar(-options.first().stepSize(learningRate, step)),
+          options.second().correctingTheRoot(step));
     }
   }
 

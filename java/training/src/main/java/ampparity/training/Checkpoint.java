@@ -5,12 +5,10 @@ import java.io.IOException;
 import java.nio.file.Path;
 import java.time.Duration;
 import java.util.HashMap;
-import java.util.HashSet;
-import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
-import java.util.Set;
+import java.util.Optional;
 import java.util.TreeMap;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Generator;
@@ -25,8 +23,9 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
  * Saves and loads a training run, as one safetensors file that {@code python_ref.checkpoint} reads
- * and writes too. A save is atomic. A load checks everything first, and changes nothing if it
- * fails.
+ * and writes too. A save is atomic. It replaces only an earlier save of the same kind, and never
+ * a good one with one that has turned to inf or NaN. A load is exact, or it fails and changes
+ * nothing. What Java has no use for, such as a scheduler's state, goes into the saves that follow.
  *
  * <pre>{@code
  * Checkpoint checkpoint = new Checkpoint(model, List.of(optimizer), scaler);
@@ -35,8 +34,6 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * }</pre>
  */
 public final class Checkpoint {
-  static final String FORMAT = "amp-parity-checkpoint";
-  static final String VERSION = "1";
   static final String LABEL = "label.";
 
   /**
@@ -48,12 +45,19 @@ public final class Checkpoint {
    */
   public record Progress(long step, long position, Map<String, String> labels) {}
 
+  /** This process's rank, and how many there are. */
+  private record Place(int rank, int size) {}
+
   private final Module model;
   private final List<ExactOptimizer<?>> optimizers;
   private final GradScaler scaler;
   private final DataParallel ranks;
+  private Carried carried = new Carried();
 
-  /** Of these parts, and of libtorch's default random generator. */
+  /**
+   * Of these parts, and of libtorch's default random generator. Among several ranks, it saves
+   * without the others, and so no other rank can resume from its file.
+   */
   public Checkpoint(Module model, List<? extends ExactOptimizer<?>> optimizers, GradScaler scaler) {
     this(model, optimizers, scaler, DataParallel.join(Map.of(), Duration.ZERO));
   }
@@ -73,37 +77,33 @@ public final class Checkpoint {
     this.scaler = Objects.requireNonNull(scaler, "scaler");
   }
 
+  /**
+   * Throws now if {@link #save} would refuse this path, so that no work is lost.
+   *
+   * @throws CheckpointException if it cannot be written, or holds anything but a checkpoint
+   */
+  public static void requireWritable(Path file) throws CheckpointException {
+    new Output(file, FileKind.CHECKPOINT).requireWritable();
+  }
+
   /** Call it after {@code scaler.update()}. */
   public void save(Path file, Progress progress) throws IOException {
     try (PointerScope scope = new PointerScope()) {
-      Map<String, Tensor> tensors = new LinkedHashMap<>();
-      weightsOf(model).forEach((name, tensor) -> tensors.put("model." + name, tensor));
-      for (int i = 0; i < optimizers.size(); i++) {
-        add("optimizer." + i + ".", optimizers.get(i), tensors);
-      }
-      if (scaler.isEnabled()) {
-        GradScaler.State state = scaler.state();
-        tensors.put("scaler.scale", real(state.scale()));
-        tensors.put("scaler.growth_factor", real(state.growthFactor()));
-        tensors.put("scaler.backoff_factor", real(state.backoffFactor()));
-        tensors.put("scaler.growth_interval", whole(state.growthInterval()));
-        tensors.put("scaler._growth_tracker", whole(state.growthTracker()));
-        tensors.put("skips.total", whole(scaler.skips().total()));
-        tensors.put("skips.consecutive", whole(scaler.skips().consecutive()));
-      }
+      Carried kept = carried();
+      Map<String, Tensor> tensors = kept.tensors();
+      Weights.of(model).forEach((name, tensor) -> tensors.put("model." + name, tensor));
+      SavedOptimizers saved = new SavedOptimizers(optimizers, model);
+      saved.addTo(tensors);
+      addScaler(tensors);
       tensors.put("progress.step", whole(progress.step()));
       tensors.put("progress.position", whole(progress.position()));
-      warnOfSpoiledBuffers(model, file);
-      Map<String, Tensor> own = new TreeMap<>();
-      buffersOf(model).forEach((name, buffer) -> own.put("model." + name, buffer));
-      generatorsOf(model).forEach((name, generator) -> own.put(name, generator.get_state()));
-      tensors.putAll(own);
-      for (Map.Entry<String, Tensor> named : own.entrySet()) {
-        ranks
-            .ofTheOthers(named.getValue())
-            .forEach((rank, tensor) -> tensors.put("rank." + rank + "." + named.getKey(), tensor));
-      }
-      Map<String, String> metadata = new HashMap<>(Map.of("format", FORMAT, "version", VERSION));
+      addWhatEachRankHas(tensors);
+      Place place = place();
+      Integer onlyRank = place.size() > ranks.size() ? place.rank() : null;
+      boolean isOutdated = kept.isOutdatedAt(progress.step());
+      Run run = new Run(saved.described(), kept.schedulers(), place.size(), onlyRank, isOutdated);
+      Map<String, String> metadata = new HashMap<>(run.asMetadata());
+      metadata.put("format", FileKind.CHECKPOINT.format);
       progress.labels().forEach((key, value) -> metadata.put(LABEL + key, value));
       if (ranks.rank() == 0) {
         SafetensorsWriter.write(file, tensors, metadata);
@@ -112,30 +112,28 @@ public final class Checkpoint {
   }
 
   /**
-   * Restores all parts. Tensors go to the device of the parameter that they belong to.
+   * Restores all parts, with the options of the optimizers. Tensors go to the device of the
+   * parameter that they belong to.
    *
    * @param labels those that the file has too must be equal
-   * @throws CheckpointException listing all that is missing, unexpected or misshapen
+   * @throws CheckpointException listing all that would keep the run from going on exactly
    */
   public Progress load(Path file, Map<String, String> labels) throws IOException {
-    try (PointerScope scope = new PointerScope();
-        Shards reader = Shards.open(file)) {
-      Restoration restoration = new Restoration(file, reader, ranks.rank());
-      Progress progress = restoration.ofProgress(labels);
-      restoration.ofWeights(weightsOf(model));
-      restoration.ofOptimizers(optimizers);
-      restoration.ofScaler(scaler);
-      restoration.ofGenerators(generatorsOf(model));
-      restoration.carryOut();
-      return progress;
-    }
+    return load(file, labels, false);
+  }
+
+  /**
+   * Loads a file that may be from other ranks than the present ones. A rank that the file has
+   * nothing for gets the random state and the buffers of the rank that wrote it.
+   */
+  public Progress loadOnAnyRanks(Path file, Map<String, String> labels) throws IOException {
+    return load(file, labels, true);
   }
 
   /** Writes only the parameters and buffers, under their own names. */
   public static void saveWeights(Path file, Module model) throws IOException {
     try (PointerScope scope = new PointerScope()) {
-      warnOfSpoiledBuffers(model, file);
-      SafetensorsWriter.write(file, weightsOf(model), Map.of("format", "pt"));
+      SafetensorsWriter.write(file, Weights.of(model), Map.of("format", FileKind.WEIGHTS.format));
     }
   }
 
@@ -144,62 +142,84 @@ public final class Checkpoint {
    * an index of shards.
    */
   public static void loadWeights(Path file, Module model) throws IOException {
+    Weights.requireNoAdapter(file);
     try (PointerScope scope = new PointerScope();
         Shards reader = Shards.open(file)) {
-      Restoration restoration = new Restoration(file, reader, 0);
-      restoration.ofWeights(weightsOf(model));
-      restoration.carryOut();
+      Plan plan = new Plan(file, reader, 0);
+      Weights.plan(plan, model);
+      plan.carryOut();
     }
   }
 
-  private static void add(String prefix, ExactOptimizer<?> optimizer, Map<String, Tensor> tensors) {
-    for (int group = 0; group < optimizer.groups().size(); group++) {
-      tensors.put(prefix + "group." + group + ".lr", real(optimizer.getLearningRate(group)));
-    }
-    List<Slot> slots = optimizer.slots();
-    for (int i = 0; i < slots.size(); i++) {
-      String slot = prefix + "state." + i + ".";
-      slots.get(i).state().forEach((name, tensor) -> tensors.put(slot + name, tensor));
+  private Progress load(Path file, Map<String, String> labels, boolean onAnyRanks)
+      throws IOException {
+    Place place = place();
+    try (PointerScope scope = new PointerScope();
+        Shards reader = Shards.open(file)) {
+      Plan plan = new Plan(file, reader, place.rank());
+      Progress progress = Restoration.planProgress(plan, labels);
+      if (!onAnyRanks) {
+        Restoration.requireTheSameRanks(plan, place.rank(), place.size());
+      }
+      Weights.plan(plan, model);
+      new SavedOptimizers(optimizers, model).plan(plan);
+      Restoration.planScaler(plan, scaler);
+      Map<String, Generator> generators = generatorsOf(model);
+      Restoration.planGenerators(plan, generators);
+      Carried rest =
+          new Carried(plan, optimizers, progress.step(), generators.keySet(), place.size());
+      plan.carryOut();
+      carried = rest;
+      optimizers.forEach(optimizer -> optimizer.carried = rest);
+      return progress;
     }
   }
 
-  /** Python's state dict, borrowed from the current scope. */
-  private static Map<String, Tensor> weightsOf(Module model) {
-    Map<String, Tensor> weights = NamedTensors.of(model.named_parameters());
-    weights.putAll(NamedTensors.of(model.named_buffers()));
-    if (model instanceof ExportedModel exported) {
-      weights.keySet().removeAll(exported.unsavedBuffers);
+  /** The optimizers have it too, since a program may load with one object and save with another. */
+  private Carried carried() {
+    return optimizers.stream()
+        .map(optimizer -> optimizer.carried)
+        .filter(kept -> kept.isFor(optimizers))
+        .findFirst()
+        .orElse(carried);
+  }
+
+  /** The process may be one of several that has not joined the others yet. */
+  private Place place() {
+    Optional<DataParallel> group = ranks.size() > 1 ? Optional.of(ranks) : DataParallel.joined();
+    if (group.isPresent()) {
+      return new Place(group.get().rank(), group.get().size());
     }
-    return weights;
+    String rank = System.getenv().getOrDefault("RANK", "");
+    String size = System.getenv().getOrDefault("WORLD_SIZE", "");
+    return rank.matches("\\d{1,9}") && size.matches("\\d{1,9}")
+        ? new Place(Integer.parseInt(rank), Integer.parseInt(size))
+        : new Place(0, 1);
   }
 
-  private static Map<String, Tensor> buffersOf(Module model) {
-    Set<Long> parameters = new HashSet<>();
-    NamedTensors.distinct(model.named_parameters(), parameters);
-    Map<String, Tensor> buffers = weightsOf(model);
-    buffers.values().removeIf(tensor -> parameters.contains(NamedTensors.identity(tensor)));
-    return buffers;
+  private void addScaler(Map<String, Tensor> tensors) {
+    if (scaler.isEnabled()) {
+      GradScaler.State state = scaler.state();
+      tensors.put("scaler.scale", real(state.scale()));
+      tensors.put("scaler.growth_factor", real(state.growthFactor()));
+      tensors.put("scaler.backoff_factor", real(state.backoffFactor()));
+      tensors.put("scaler.growth_interval", whole(state.growthInterval()));
+      tensors.put("scaler._growth_tracker", whole(state.growthTracker()));
+      tensors.put("skips.total", whole(scaler.skips().total()));
+      tensors.put("skips.consecutive", whole(scaler.skips().consecutive()));
+    }
   }
 
-  /** A mask may hold -inf on purpose. */
-  private static void warnOfSpoiledBuffers(Module model, Path file) {
-    Map<String, Tensor> spoiled = buffersOf(model);
-    Scalar infinity = new Scalar(Double.POSITIVE_INFINITY);
-    spoiled
-        .values()
-        .removeIf(
-            b ->
-                !b.is_floating_point()
-                    || b.to_dense().to(ScalarType.Double).lt(infinity).all().item_bool());
-    if (!spoiled.isEmpty()) {
-      System.getLogger(Checkpoint.class.getName())
-          .log(
-              System.Logger.Level.WARNING,
-              file
-                  + " is saved with inf or NaN in "
-                  + spoiled.keySet()
-                  + ". A skipped step does not undo what an overflow did to a buffer, so keep an"
-                  + " earlier checkpoint.");
+  /** Python's ranks make the same exchanges, in the same order. */
+  private void addWhatEachRankHas(Map<String, Tensor> tensors) {
+    Map<String, Tensor> own = new TreeMap<>();
+    Weights.buffersOf(model).forEach((name, buffer) -> own.put("model." + name, buffer));
+    generatorsOf(model).forEach((name, generator) -> own.put(name, generator.get_state()));
+    tensors.putAll(own);
+    for (Map.Entry<String, Tensor> named : own.entrySet()) {
+      ranks
+          .ofTheOthers(named.getValue())
+          .forEach((rank, tensor) -> tensors.put("rank." + rank + "." + named.getKey(), tensor));
     }
   }
 
@@ -214,7 +234,7 @@ public final class Checkpoint {
     return generators;
   }
 
-  private static Tensor real(double value) {
+  static Tensor real(double value) {
     return torch.scalar_tensor(new Scalar(value), as(ScalarType.Double));
   }
 

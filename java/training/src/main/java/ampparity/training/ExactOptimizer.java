@@ -28,6 +28,8 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     final List<Slot> slots = new ArrayList<>();
     O options;
     double learningRate;
+    // From a checkpoint, and for the next: those that only Python knows, such as initial_lr.
+    PythonOptions carriedOptions = new PythonOptions();
 
     private Group(double learningRate, O options) {
       this.learningRate = learningRate;
@@ -44,10 +46,12 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   // For a Recorder.
   long stepsTaken;
   List<Double> lastRates = List.of();
+  // For a Checkpoint.
+  Carried carried = new Carried();
 
   ExactOptimizer() {
     try (PointerScope scope = new PointerScope()) {
-      parameters = new TensorVector().retainReference();
+      parameters = new OwnedTensors(List.of()).retainReference();
       scratch = torch.empty(0).retainReference();
     }
   }
@@ -61,6 +65,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     requireOpen();
     requireNotNegative("The learning rate", learningRate);
     Group<O> group = new Group<>(learningRate, Objects.requireNonNull(options, "options"));
+    requireUsable(options);
     try (PointerScope scope = new PointerScope()) {
       List<Tensor> tensors = NamedTensors.distinct(added);
       for (Tensor tensor : tensors) {
@@ -88,9 +93,12 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     return groups.get(group).learningRate;
   }
 
-  /** For schedules. */
+  /** For schedules. As in Python, the rate may be below 0, which some reach as they end. */
   public final void setLearningRate(int group, double learningRate) {
-    groups.get(group).learningRate = requireNotNegative("The learning rate", learningRate);
+    if (!Double.isFinite(learningRate)) {
+      throw new IllegalArgumentException("The learning rate must be finite, not " + learningRate);
+    }
+    groups.get(group).learningRate = learningRate;
   }
 
   /** For schedules that move more than the rate, such as the momentum. */
@@ -103,6 +111,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     slots().forEach(slot -> slot.parameter.mutable_grad().reset());
   }
 
+  /** The vector stays the optimizer's. A tensor that is taken from it joins the current scope. */
   @Override
   public final TensorVector parameters() {
     requireOpen();
@@ -131,11 +140,23 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   /** What a parameter of such a group has once it has been stepped. */
   abstract Set<String> stateNames(O options);
 
+  /** Names the class that has these bits in Python. */
+  abstract String pythonClass();
+
+  abstract PythonOptions inPython(O options);
+
+  /** Gives the options that a group with the present ones has after a load. */
+  abstract O fromPython(PythonOptions saved, O present);
+
+  /** Checks what a schedule may leave out of range after its last step. */
+  void requireUsable(O options) {}
+
   interface GroupStep<O> {
     void apply(List<Slot> slots, double learningRate, O options);
   }
 
   final void forEachGroup(GroupStep<O> step) {
+    groups().forEach(group -> requireUsable(group.options));
     try (PointerScope scope = new PointerScope();
         NoGradGuard noGrad = new NoGradGuard()) {
       for (Group<O> group : groups()) {

@@ -75,6 +75,32 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
   }
 
   @Override
+  String pythonClass() {
+    return "torch.optim.RMSprop";
+  }
+
+  @Override
+  PythonOptions inPython(Options options) {
+    return new PythonOptions()
+        .with("momentum", options.momentum())
+        .with("alpha", options.alpha())
+        .with("eps", options.eps())
+        .with("centered", options.centered())
+        .with("weight_decay", options.weightDecay())
+        .withOff("capturable", "foreach", "maximize", "differentiable");
+  }
+
+  @Override
+  Options fromPython(PythonOptions saved, Options present) {
+    return new Options(
+        saved.number("alpha"),
+        saved.number("eps"),
+        saved.number("weight_decay"),
+        saved.number("momentum"),
+        saved.flag("centered"));
+  }
+
+  @Override
   Set<String> stateNames(Options options) {
     Set<String> names = new HashSet<>(Set.of(Slot.STEP, SQUARE));
     names.addAll(options.centered() ? Set.of(MEAN) : Set.of());

@@ -66,6 +66,30 @@ public final class Sgd extends ExactOptimizer<Sgd.Options> {
   }
 
   @Override
+  String pythonClass() {
+    return "torch.optim.SGD";
+  }
+
+  @Override
+  PythonOptions inPython(Options options) {
+    return new PythonOptions()
+        .with("momentum", options.momentum())
+        .with("dampening", options.dampening())
+        .with("weight_decay", options.weightDecay())
+        .with("nesterov", options.nesterov())
+        .withOff("maximize", "foreach", "differentiable", "fused");
+  }
+
+  @Override
+  Options fromPython(PythonOptions saved, Options present) {
+    return new Options(
+        saved.number("momentum"),
+        saved.number("dampening"),
+        saved.number("weight_decay"),
+        saved.flag("nesterov"));
+  }
+
+  @Override
   Set<String> stateNames(Options options) {
     return options.momentum() == 0 ? Set.of() : Set.of(VELOCITY);
   }

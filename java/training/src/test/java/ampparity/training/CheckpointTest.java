@@ -14,7 +14,6 @@ import java.nio.file.Path;
 import java.nio.file.StandardOpenOption;
 import java.nio.file.attribute.PosixFilePermission;
 import java.nio.file.attribute.PosixFilePermissions;
-import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
@@ -24,9 +23,9 @@ import java.util.concurrent.Callable;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
-import java.util.logging.Logger;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
+import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.AfterEach;
@@ -41,6 +40,7 @@ class CheckpointTest {
   private final PointerScope scope = new PointerScope();
   private final Run run = new Run(3);
   private Path file;
+  private Path weights;
   private byte[] saved;
   @TempDir Path folder;
 
@@ -67,6 +67,7 @@ class CheckpointTest {
   @BeforeEach
   void save() throws IOException {
     file = folder.resolve("new folder/run.safetensors");
+    weights = folder.resolve("weights");
     run.step();
     saved = bytesOf(run);
     Files.createDirectories(file.getParent());
@@ -134,9 +135,9 @@ class CheckpointTest {
   void wrappedKeysLoad() throws IOException {
     Module wrapped = new Module();
     wrapped.register_module("module", new Module()).register_module("_orig_mod", run.model);
-    Checkpoint.saveWeights(file, wrapped);
+    Checkpoint.saveWeights(weights, wrapped);
     Dense plain = new Dense(3, 2);
-    Checkpoint.loadWeights(file, plain);
+    Checkpoint.loadWeights(weights, plain);
     assertThat(torch.equal(plain.weight(), run.model.weight())).isTrue();
   }
 
@@ -191,11 +192,11 @@ class CheckpointTest {
 
   @Test
   void aTiedWeightThatIsStoredOnceLoads() throws IOException {
-    Safetensors.write(file, Map.of("a.weight", run.model.weight(), "b.bias", torch.ones(2)));
+    Safetensors.write(weights, Map.of("a.weight", run.model.weight(), "b.bias", torch.ones(2)));
     Module twice = new Module();
     Dense layer = twice.register_module("a", new Dense(3, 2));
     twice.register_module("b", layer);
-    Checkpoint.loadWeights(file, twice);
+    Checkpoint.loadWeights(weights, twice);
     assertThat(torch.equal(layer.weight(), run.model.weight())).isTrue();
   }
 
@@ -214,8 +215,8 @@ class CheckpointTest {
 
   private Callable<Path> saving(Module model) {
     return () -> {
-      Checkpoint.saveWeights(file, model);
-      return file;
+      Checkpoint.saveWeights(weights, model);
+      return weights;
     };
   }
 
@@ -224,23 +225,47 @@ class CheckpointTest {
     Set<PosixFilePermission> mine = PosixFilePermissions.fromString("rw-------");
     Files.setPosixFilePermissions(file, mine);
     Path link = Files.createSymbolicLink(folder.resolve("link"), file);
-    Checkpoint.saveWeights(link, run.model);
+    run.checkpoint.save(link, new Checkpoint.Progress(7, 0, Map.of()));
     assertThat(link).isSymbolicLink();
-    assertThat(Safetensors.read(file)).containsOnlyKeys("weight", "bias");
+    assertThat(run.checkpoint.load(file, Map.of()).step()).isEqualTo(7);
     assertThat(Files.getPosixFilePermissions(file)).isEqualTo(mine);
   }
 
   @Test
-  void spoiledStatisticsAreNamed() throws IOException {
-    List<String> warnings = new ArrayList<>();
-    Logger logger = Logger.getLogger(Checkpoint.class.getName());
-    logger.setFilter(entry -> !warnings.add(entry.getMessage()));
-    run.model.register_buffer("mask", torch.zeros(1).log());
-    Checkpoint.saveWeights(file, run.model);
-    run.model.register_buffer("running_var", torch.zeros(1).reciprocal());
-    Checkpoint.saveWeights(file, run.model);
-    logger.setFilter(null);
-    assertThat(warnings).singleElement().asString().contains("in [running_var]");
+  void aRunThatHasTurnedNaNKeepsItsLastGoodCheckpoint() {
+    run.model.weight().detach().fill_(new Scalar(Double.NaN));
+    assertThatThrownBy(() -> run.checkpoint.save(file, new Checkpoint.Progress(2, 0, Map.of())))
+        .hasMessageContainingAll("is kept as it was", "model.weight");
+    assertThat(file).hasBinaryContent(saved);
+  }
+
+  @Test
+  void weightsAndCheckpointsDoNotReplaceEachOther() throws IOException {
+    assertThatThrownBy(() -> Checkpoint.saveWeights(file, run.model))
+        .isInstanceOf(CheckpointException.class);
+    Checkpoint.requireWritable(file);
+    assertThat(file).hasBinaryContent(saved);
+    Checkpoint.saveWeights(weights, run.model);
+    assertThatThrownBy(() -> Checkpoint.requireWritable(weights))
+        .hasMessageContaining("is not a checkpoint");
+  }
+
+  @ParameterizedTest
+  @CsvSource({
+    "encoder.layer.0.weight,from_pretrained changes",
+    "base_model.model.q.lora_A.weight,PeftModel.from_pretrained"
+  })
+  void aFileWithOtherNamesGetsAdvice(String name, String advice) throws IOException {
+    Safetensors.write(weights, Map.of(name, torch.ones(1)));
+    assertThatThrownBy(() -> Checkpoint.loadWeights(weights, run.model))
+        .hasMessageContainingAll("unexpected: " + name, advice);
+  }
+
+  @Test
+  void theFolderOfAnAdapterGetsAdvice() throws IOException {
+    Files.writeString(folder.resolve("adapter_config.json"), "{}");
+    assertThatThrownBy(() -> Checkpoint.loadWeights(folder, run.model))
+        .hasMessageContaining("PeftModel.from_pretrained");
   }
 
   @Test

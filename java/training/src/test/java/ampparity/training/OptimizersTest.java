@@ -65,12 +65,41 @@ class OptimizersTest {
     try (Sgd sgd = new Sgd(parameters, 0.1)) {
       assertThatIllegalArgumentException()
           .isThrownBy(() -> sgd.addGroup(parameters, 0.1, Sgd.Options.defaults()));
-      assertThatIllegalArgumentException().isThrownBy(() -> sgd.setLearningRate(0, -1));
+      assertThatIllegalArgumentException().isThrownBy(() -> sgd.setLearningRate(0, Double.NaN));
       assertThat(sgd.parameters().size()).isOne();
     }
-    assertThatIllegalArgumentException().isThrownBy(() -> Adam.Options.adam().withBetas(1, 0.9));
+    assertThatIllegalArgumentException().isThrownBy(() -> new Sgd(parameters, -1));
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> new Adam(parameters, 0.1, Adam.Options.adam().withBetas(1, 0.9)));
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> Adam.Options.adam().withBetas(torch.zeros(2), torch.zeros(2)));
     assertThatIllegalArgumentException()
         .isThrownBy(() -> Sgd.Options.defaults().withNesterov(true));
+  }
+
+  /** OneCycleLR does both after its last step. */
+  @Test
+  void aScheduleMayEndBelowZeroOrWithABetaThatNoStepCanUse() {
+    try (PointerScope scope = new PointerScope();
+        Adam adam = new Adam(new Dense(1, 1).parameters(), 0.1)) {
+      adam.setLearningRate(0, -1e-3);
+      adam.setOptions(0, Adam.Options.adam().withBetas(1.02, 0.9));
+      assertThat(adam.getLearningRate(0)).isNegative();
+      assertThatIllegalArgumentException().isThrownBy(adam::step).withMessageContaining("betas");
+    }
+  }
+
+  @Test
+  void aParameterOutlivesTheOptimizerThatHandedItOut() {
+    try (PointerScope scope = new PointerScope()) {
+      Tensor weight = torch.ones(3).set_requires_grad(true);
+      Tensor taken;
+      try (Sgd sgd = new Sgd(new TensorVector(weight), 0.1)) {
+        taken = sgd.parameters().get(0);
+      }
+      assertThat(taken.referenceCount()).as("a borrowed handle has no count").isPositive();
+      assertThat(taken.equal(weight)).isTrue();
+    }
   }
 
   @Test

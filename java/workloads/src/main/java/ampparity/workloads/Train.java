@@ -1,5 +1,6 @@
 package ampparity.workloads;
 
+import ampparity.training.Checkpoint;
 import ampparity.training.Libtorch;
 import java.io.IOException;
 import java.nio.file.Files;
@@ -29,9 +30,11 @@ public final class Train {
         parser.usage(System.out);
         return;
       }
-      requireWritable(settings.checkpoint);
       if (settings.libtorch != null) {
         Libtorch.use(settings.libtorch);
+      }
+      if (settings.checkpoint != null) {
+        requireWritable(settings.checkpoint, settings.weights);
       }
       try (PointerScope model = new PointerScope();
           Trainer trainer = new Trainer(settings)) {
@@ -83,18 +86,16 @@ public final class Train {
         peakMemory() >> 20);
   }
 
-  private static void requireWritable(Path file) throws IOException {
-    if (file != null) {
-      Path folder = file.toAbsolutePath().getParent();
-      if (Files.isDirectory(file) || !(folder.toFile().mkdirs() || Files.isDirectory(folder))) {
-        throw new IOException("Cannot write " + file + ". Choose another path.");
-      }
-      try {
-        Files.delete(Files.createTempFile(folder, "probe", null));
-      } catch (IOException e) {
-        throw new IOException("Cannot write in " + folder + ". Choose another path.", e);
-      }
+  /** A run may replace the checkpoint that it resumes, since it goes on from all that is in it. */
+  private static void requireWritable(Path checkpoint, Path weights) throws IOException {
+    if (weights != null
+        && Files.exists(weights)
+        && Files.exists(checkpoint)
+        && Files.isSameFile(weights, checkpoint)) {
+      throw new IOException(
+          checkpoint + " is the input of --weights, and would be lost. Choose another path.");
     }
+    Checkpoint.requireWritable(checkpoint);
   }
 
   /** Resident bytes: the peak where Linux keeps it, and else the present. */
