@@ -1,15 +1,27 @@
 """Whatever goes wrong: one clear error, a failing status, and nothing left running."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import uuid
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
-from tests.support import ROOT, copy_of_the_sources, edit, eventually, processes_marked, run
+from parity_tests.subjects.child import Child
+from tests.support import (
+    AMP_PARITY,
+    ROOT,
+    copy_of_the_sources,
+    edit,
+    eventually,
+    processes_marked,
+    run,
+)
 
 PYTEST = [sys.executable, "-m", "pytest", "parity_tests", "-p", "no:cacheprovider"]
 
@@ -18,7 +30,11 @@ PYTEST = [sys.executable, "-m", "pytest", "parity_tests", "-p", "no:cacheprovide
 def mark():
     mark = uuid.uuid4().hex
     yield mark
-    eventually(lambda: not processes_marked(mark), seconds=10)
+    try:
+        eventually(lambda: not processes_marked(mark), seconds=10)
+    finally:
+        for pid in processes_marked(mark):
+            os.kill(pid, signal.SIGKILL)
 
 
 def assert_one_error(result, text):
@@ -28,6 +44,12 @@ def assert_one_error(result, text):
     assert "Traceback" not in output
     assert "passed" not in output
     assert "skipped" not in output
+
+
+def is_a_subject(pid):
+    with suppress(psutil.Error):
+        return "parity_tests.adapters" in " ".join(psutil.Process(pid).cmdline())
+    return False
 
 
 def test_no_jdk(tmp_path, mark):
@@ -59,8 +81,54 @@ def test_an_interrupted_run_fails_and_leaves_no_process(ending, mark):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        eventually(lambda: len(processes_marked(mark)) >= 3)
+        eventually(lambda: sum(map(is_a_subject, processes_marked(mark))) >= 2)
         process.send_signal(ending)
         rest = process.stdout.read()
     assert process.returncode == 2
     assert "PARITY" not in rest
+
+
+# It never reads its input, and has children in its group, in another, and in another session.
+HANGING = """import pathlib, subprocess, time
+for apart in ({}, {"process_group": 0}, {"start_new_session": True}):
+    subprocess.Popen(["sleep", "600"], **apart)
+pathlib.Path(__file__).with_suffix(".hangs").touch()
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def hanging(tmp_path):
+    (file := tmp_path / "hanging.py").write_text(HANGING)
+    return shlex.join([sys.executable, str(file)])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["check", "--command", "mvn"],
+        ["classpath"],
+        pytest.param(["loop", "hanging:train"], marks=pytest.mark.long),
+        pytest.param(["export", "hanging:build", "model.safetensors"], marks=pytest.mark.long),
+    ],
+    ids=["port", "maven", "loop", "export"],
+)
+def test_what_hangs_ends_with_its_children_when_we_get_sigkill(arguments, hanging, tmp_path, mark):
+    (tmp_path / "mvn").write_text(f"#!/bin/sh\nexec {hanging}")
+    (tmp_path / "mvn").chmod(0o755)
+    path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "MARK": mark, "PATH": path, "XDG_CACHE_HOME": str(tmp_path)}
+    with subprocess.Popen(
+        [*AMP_PARITY, *arguments], cwd=tmp_path, env=environment, process_group=0
+    ) as runner:
+        eventually(lambda: (tmp_path / "hanging.hangs").exists() or runner.poll() is not None)
+        assert len(processes_marked(mark)) >= 5
+        os.killpg(runner.pid, signal.SIGKILL)  # the whole group, as a CI system does
+    eventually(lambda: not processes_marked(mark), seconds=10)
+
+
+def test_children_outside_its_group_end_with_a_child_that_we_close(hanging, tmp_path, mark):
+    with closing(Child(shlex.split(hanging), {"MARK": mark})):
+        eventually((tmp_path / "hanging.hangs").exists)
+        assert len(processes_marked(mark)) == 4
+    eventually(lambda: not processes_marked(mark), seconds=10)

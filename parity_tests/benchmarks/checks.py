@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from parity_tests.benchmarks.results import Ratio, Samples
 from parity_tests.errors import CouldNotRun
-from parity_tests.subjects import java_build, launches
+from parity_tests.subjects import family, java_build, launches
 
 _TURNS = 5
 _IMPORT = (sys.executable, "-P", "-c", "import torch")
@@ -53,7 +52,7 @@ def _of_the_example_loop(folder: str) -> Iterator[Ratio]:
 
 def _seconds(command: Sequence[str], cache: str) -> float:
     start, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": cache}
-    ran = subprocess.run(command, cwd=cache, env=environment, capture_output=True, text=True)
+    ran = family.run(command, cwd=cache, env=environment)
     if ran.returncode:
         raise CouldNotRun(f"A check that should pass did not:\n{ran.stdout}{ran.stderr}")
     return time.perf_counter() - start
@@ -66,5 +65,6 @@ def _built_rust_example(folder: Path) -> Path | None:
         print("The Rust example is left out: it needs a checkout, and Cargo.", file=sys.stderr)
         return None
     copy = shutil.copytree(example, folder / "rust", ignore=shutil.ignore_patterns("target"))
-    subprocess.run(["cargo", "build", "--quiet", "--target-dir", "target"], cwd=copy, check=True)
+    build = ["cargo", "build", "--quiet", "--target-dir", "target"]
+    family.run(build, cwd=copy, stderr=None).check_returncode()
     return Path(copy, "target", "debug", "rust-scaler")

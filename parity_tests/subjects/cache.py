@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
+
+from parity_tests.subjects import family
 
 _MOST_BYTES = 256 * 2**20
 
@@ -22,8 +23,8 @@ class Cache:
 
     def __init__(self, fingerprinting: Sequence[str]) -> None:
         """The command prints a digest of all that the entries depend on, beyond their keys."""
-        asked = subprocess.run(fingerprinting, stdin=subprocess.DEVNULL, capture_output=True)
-        self._fingerprint = asked.stdout if asked.returncode == 0 else os.urandom(32)
+        asked = family.run(fingerprinting)
+        self._fingerprint = asked.stdout.encode() if asked.returncode == 0 else os.urandom(32)
         self._folder = cache_folder() / "results"
 
     def get(self, key: bytes) -> bytes | None:

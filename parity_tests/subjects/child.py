@@ -8,10 +8,11 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from textwrap import indent
 
 from parity_tests.errors import CouldNotRun
+from parity_tests.subjects import family
 
 OUTPUT_LIMIT = 16 * 2**20  # bytes between two answers, and so also in one line
 _TAIL = 2000
@@ -28,16 +29,11 @@ class Trouble(Exception):
 
 class Child:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str] = {}) -> None:
+        self._running = ExitStack()
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         try:
-            # A session of its own, so that whatever it starts can be ended with it.
-            self._process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                bufsize=0,
-                env={**os.environ, **environment},
-                start_new_session=True,
+            self._process = self._running.enter_context(
+                family.started(command, bufsize=0, env={**os.environ, **environment}, **pipes)
             )
         except OSError as error:
             raise CouldNotRun(
@@ -95,13 +91,11 @@ class Child:
         """Safe from any thread: one that waits for an answer then sees the child die."""
         if not self._ended:
             self._ended = True
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            family.end(self._process.pid)
 
     def close(self) -> None:
-        self.kill()
-        with self._process:  # closes the pipes, and waits
-            pass
+        self._ended = True
+        self._running.close()
 
     def _next_answer(self) -> bytes | None:
         while (end := self._unread.find(b"\n")) >= 0:
@@ -147,7 +141,7 @@ class Child:
 
 @contextmanager
 def interrupted_by_termination() -> Iterator[None]:
-    """Children have sessions of their own, so a signal that ends us must let us end them first.
+    """Makes a signal that would end us an interruption, so that we clean up and give a status.
 
     One that is handled or ignored already, as under nohup, is left so.
     """

@@ -6,17 +6,16 @@ import os
 import platform
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
 from parity_tests.errors import CouldNotRun
+from parity_tests.subjects import family
 from parity_tests.subjects.cache import cache_folder
 
 _PACKAGE = Path(__file__).parent.parent
@@ -40,11 +39,8 @@ def java_home() -> Path:
         raise CouldNotRun(
             f"There is no JDK {f'in JAVA_HOME, {home}' if home else 'on PATH'}. {fix}"
         )
-    settings = subprocess.run(
-        [java, "-XX:-UsePerfData", "-XshowSettings:properties", "-version"],
-        capture_output=True,
-        text=True,
-        errors="replace",
+    settings = family.run(
+        [java, "-XX:-UsePerfData", "-XshowSettings:properties", "-version"]
     ).stderr
     found = dict(
         re.findall(r"^\s*(java\.home|java\.specification\.version) = (.*)$", settings, re.M)
@@ -144,26 +140,16 @@ def _run_maven(work: Path, root: Path, profiles: list[str]) -> None:
         *profiles, "--threads=2", "-Dmaven.test.skip", "package",
         "dependency:build-classpath", "-DincludeScope=runtime", "-Dmdep.outputFile=target/needs",
     ]  # fmt: skip
-    with subprocess.Popen(
-        command,
-        cwd=work,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
-        try:
-            log, _ = process.communicate(timeout=_BUILD_SECONDS)
-        except subprocess.TimeoutExpired:
-            log = f"Maven had not finished after {_BUILD_SECONDS} s."
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if process.returncode != 0:
-        plain = re.sub(r"\x1b\[\d*m", "", log).partition("[ERROR] -> [Help 1]")[0]
+    try:
+        ran = family.run(
+            command, _BUILD_SECONDS, cwd=work, env=environment, stderr=subprocess.STDOUT
+        )
+    except subprocess.TimeoutExpired:
+        raise CouldNotRun(
+            f"Maven had not finished after {_BUILD_SECONDS} s. Check its access to the network."
+        ) from None
+    if ran.returncode != 0:
+        plain = re.sub(r"\x1b\[\d*m", "", ran.stdout).partition("[ERROR] -> [Help 1]")[0]
         first_errors = "\n".join(plain.replace(str(work), str(root)).splitlines()[:12])
         raise CouldNotRun(
             f"The Java build failed. Mend what Maven names, or its access to the network:\n"

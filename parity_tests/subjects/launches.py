@@ -3,7 +3,6 @@
 import math
 import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +12,7 @@ import cloudpickle
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol.profiles import options_of, text_of_profile
-from parity_tests.subjects import java_build
+from parity_tests.subjects import family, java_build
 from parity_tests.subjects.cache import cache_folder
 from parity_tests.subjects.subject import Launch
 from python_ref.state.schedules import Profile, Torch
@@ -57,7 +56,7 @@ def require_device(device: str) -> None:
     if device == "cpu":
         return
     asking = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-P", "-c", asking], capture_output=True).returncode:
+    if family.run([sys.executable, "-P", "-c", asking]).returncode:
         raise CouldNotRun(
             "--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds none. "
             "Leave the flag out to run on the CPU."
