@@ -1,7 +1,7 @@
-"""What only our own ports have: skip reports, and optimizers that equal Python's.
+"""What only our own ports have: the guard, skip reports, and optimizers that equal Python's.
 
-torch is the oracle for the optimizers. In the reports, and in what a guard does once the scale is
-set outside its bounds, Java is held to the reference.
+torch is the oracle for the optimizers. In the guard, in the reports, and in what a bound does once
+the scale is set outside it, Java is held to the reference.
 """
 
 import math
@@ -43,10 +43,11 @@ def iteration(first, second=0.25, manual=()):
         {
             "init_scale": st.sampled_from([4.0, 5.3, 8.0]),
             "growth_factor": st.sampled_from([2.0, 1.3, 1e38]),
-            "backoff_factor": st.sampled_from([0.5, 0.3, -0.5]),
+            "backoff_factor": st.sampled_from([0.5, 0.3, -0.5, 0.001]),
             "growth_interval": st.integers(1, 3),
         },
         optional={
+            "guarded": st.booleans(),
             "min_scale": st.sampled_from([4.0, 1.1, 0.0]),
             "max_scale": st.sampled_from([8.0, 20.1, 1e39]),
             "hysteresis": st.integers(1, 3),
@@ -58,7 +59,7 @@ def iteration(first, second=0.25, manual=()):
             iteration,
             st.sampled_from([0.25, 0.25, INF, NAN]),
             st.sampled_from([0.25, 0.25, 0.25, -INF]),
-            st.sampled_from([*[()] * 6, (0.25,), (1000.0,)]),
+            st.sampled_from([*[()] * 12, (0.25,), (1000.0,), (2.0**-24,), (NAN,)]),
         ),
         min_size=8,
         max_size=25,
@@ -78,10 +79,29 @@ def test_the_report_says_who_skipped_how_often_and_why(probes):
     ]
 
 
-@pytest.mark.parametrize(("guards", "weight"), [({}, -INF), ({"min_scale": 1.0}, 0.75)])
-def test_144_nan_losses_destroy_the_weights_unless_there_is_a_lowest_scale(probes, guards, weight):
-    trace = guarded(probes, guards, [iteration(NAN, NAN)] * 144 + [iteration(0.25)])
-    assert trace[-1][-1] == [weight, weight]
+BAD, GOOD = iteration(NAN, NAN), iteration(0.25)
+
+
+def test_144_nan_losses_destroy_the_weights_only_without_the_guard(probes):
+    for guards, weight in [({"guarded": False}, -INF), ({}, 0.75)]:
+        assert guarded(probes, guards, [BAD] * 144 + [GOOD])[-1][-1] == [weight, weight]
+
+
+@pytest.mark.parametrize(
+    ("guards", "iterations", "call"),
+    [
+        ({}, [BAD] * 150, 40),
+        ({}, [BAD, GOOD] * 50, 79),
+        ({"min_scale": 1.0}, [BAD] * 60, 50),
+        ({"init_scale": 2.0**-24}, [GOOD], 1),
+        ({"init_scale": 0.5}, [GOOD, iteration(3e38, 3e38)], None),
+    ],
+    ids=["all bad", "every other", "at a floor", "too small", "healthy"],
+)
+def test_both_languages_stop_at_the_same_call_with_whole_weights(probes, guards, iterations, call):
+    trace = guarded(probes, guards, iterations)
+    assert next((number for number, step in enumerate(trace, 1) if step[4]), None) == call
+    assert all(math.isfinite(weight) for step in trace for weight in step[-1])
 
 
 ADAMS = [

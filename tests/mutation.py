@@ -30,7 +30,7 @@ from tests.support import ROOT, copy_of_the_sources, run
 
 REFERENCE = [
     "_autocast", "_grad_scaler",
-    "state/autocast", "state/floats", "state/scaler", "state/schedules",
+    "state/autocast", "state/floats", "state/guard", "state/scaler", "state/schedules",
 ]  # fmt: skip
 JAVA = Path("java/amp/src/main")
 SHARED = [
@@ -88,6 +88,7 @@ class Reference:
             "tests/test_guards.py",
             "parity_tests/test_reference.py",
             "parity_tests/test_schedules.py",
+            "parity_tests/test_the_guard.py",
             "tests/test_real_scalers.py",
             "--noconftest",
             "-k",

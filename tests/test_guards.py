@@ -1,5 +1,6 @@
 """The reference's guards, skip reports and fused steps. GuardsTest.java has the same."""
 
+import contextlib
 import copy
 import math
 
@@ -73,6 +74,35 @@ def test_too_many_skips_raise_once_the_update_is_complete():
     assert (run.scaler.get_scale(), run.scaler.skips()) == (2, (3, 2))
     run.scaler.update(2.0)
     assert run.scales(1) == [4]
+
+
+def test_the_guard_raises_before_the_scale_is_too_small_and_says_how_to_go_on():
+    run = Run()
+    with pytest.raises(python_ref.TooManySkipsError, match=r"27 steps in a row.*guarded=False"):
+        run.scales(*[INF] * 27)
+    assert run.scaler.get_scale() == 2**-23
+    with pytest.raises(python_ref.TooManySkipsError, match="leave the range"):
+        run.scaler.update(0.0)
+    assert Run(guarded=False).scales(*[INF] * 28)[-1] == 2**-25
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_the_guard_skips_a_step_whose_gradients_overflow_only_when_unscaled(is_fused):
+    for guarded in (True, False):
+        run = Run(guarded=guarded)
+        run.optimizer._step_supports_amp_scaling = is_fused
+        run.backward(1)
+        run.scaler.update(0.5)
+        run.model["w"].grad.fill_(3e38)
+        run.scaler.step(run.optimizer)
+        assert run.scaler.was_skipped(run.optimizer) == guarded
+        if is_fused:
+            assert run.optimizer.given == [0.5, guarded]
+        else:
+            assert hasattr(run.optimizer, "given") != guarded
+        stop = pytest.raises(python_ref.TooManySkipsError, match="would have ruined")
+        with stop if guarded else contextlib.nullcontext():
+            run.scaler.update()
 
 
 def test_skips_are_reported_counted_and_restored():

@@ -45,6 +45,10 @@ def measure(device: str) -> Iterator[Ratio]:
             yield Ratio(what, ours, "the blog port's way", each, target and 0.1)
             if target == 1:
                 yield Ratio(what, ours, "mul_", floor, 1.1 if tensors == 1 else None)
+        smallest = {"tensors": 10, "size": 64, "device": device}  # where a fixed cost shows most
+        for job, language in ((java, "Java"), (python, "the reference")):
+            on, off = _in_turn(*((job, _UNSCALE, smallest | {"guarded": g}) for g in (True, False)))
+            yield Ratio(f"the guard in {language}, 10 x 64", on, "no guard", off, 1.0)
         ours, torch = _in_turn(
             *((job, "Micro.autocast", {"device": device}) for job in (java, python))
         )

@@ -2,9 +2,13 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
+
+import python_ref
 
 
 def measure(benchmark: str, parameters: dict[str, str], milliseconds: int) -> float:
@@ -35,7 +39,10 @@ def _unscale_and_update(parameters: dict[str, str]) -> Callable[[], None]:
     for weight in weights:
         weight.grad = torch.ones_like(weight)
     optimizer = torch.optim.SGD(weights, lr=1)
-    scaler = GradScaler(device, -1.0, growth_interval=2**31 - 1)
+    kind: Any = GradScaler
+    if "guarded" in parameters:  # which only the reference can be
+        kind = partial(python_ref.GradScaler, guarded=parameters["guarded"] == "True")
+    scaler = kind(device, -1.0, growth_interval=2**31 - 1)
     scaler.scale(torch.ones(1, device=device))
 
     def call() -> None:

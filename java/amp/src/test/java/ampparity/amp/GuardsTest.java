@@ -4,9 +4,12 @@ import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatIllegalArgumentException;
 import static org.assertj.core.api.Assertions.assertThatIllegalStateException;
 import static org.assertj.core.api.Assertions.assertThatThrownBy;
+import static org.assertj.core.api.InstanceOfAssertFactories.COLLECTION;
 
 import java.util.Arrays;
 import java.util.List;
+import java.util.stream.DoubleStream;
+import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
@@ -99,6 +102,62 @@ class GuardsTest {
     scaler.update(2);
     assertThat(scaler.skips()).isEqualTo(new GradScaler.Skips(3, 2));
     assertThat(scales(1)).containsExactly(4);
+  }
+
+  @Test
+  void theGuardThrowsBeforeTheScaleIsTooSmallAndSaysHowToGoOn() {
+    assertThatThrownBy(() -> scales(overflows(27)))
+        .isInstanceOf(TooManySkipsException.class)
+        .hasMessageContainingAll("27 steps in a row", "guarded(false)");
+    assertThat(scaler.getScale()).isEqualTo(0x1p-23);
+    assertThatThrownBy(() -> scaler.update(0)).hasMessageContaining("leave the range");
+    assertThat(scaler.getScale()).isEqualTo(0x1p-23);
+    scaler = builder().guarded(false).build();
+    assertThat(scales(overflows(28))).endsWith(0x1p-25);
+  }
+
+  @Test
+  void theGuardThrowsWhenTheRunIsStuckAtAFloor() {
+    scaler = builder().minScale(1).hysteresis(2).build();
+    scales(overflows(50));
+    assertThatThrownBy(() -> scales(INF)).hasMessageContaining("does not fall");
+    scaler = builder().minScale(1).maxConsecutiveSkips(70).build();
+    assertThat(scales(overflows(69))).endsWith(1);
+  }
+
+  @Test
+  void theGuardSkipsAStepWhoseGradientsOverflowOnlyWhenUnscaled() {
+    for (boolean fused : new boolean[] {false, true}) {
+      optimizer.fused = fused;
+      scaler = builder().initScale(0.5).guarded(false).build();
+      assertThat(stepOn(3e38)).isTrue();
+      scaler = builder().initScale(0.5).build();
+      optimizer.given = "";
+      assertThat(stepOn(3e38)).isFalse();
+      assertThat(optimizer.given).isEqualTo(fused ? "0.5 true" : "");
+      assertThatThrownBy(scaler::update).hasMessageContaining("would have ruined");
+      assertThat(stepOn(1)).isTrue();
+    }
+  }
+
+  @Test
+  void theGuardsLookAtTheGradientsLeavesNoPointer() {
+    scaler = builder().initScale(0.5).build();
+    backward(1);
+    try (PointerScope scope = new PointerScope()) {
+      assertThat(Guard.overflowsTimes(new Target.Custom(optimizer), 2)).isFalse();
+      assertThat(scope).extracting("pointerStack").asInstanceOf(COLLECTION).isEmpty();
+    }
+  }
+
+  private static double[] overflows(int count) {
+    return DoubleStream.generate(() -> INF).limit(count).toArray();
+  }
+
+  private boolean stepOn(double scaledGradient) {
+    backward(1);
+    weight.grad().fill_(new Scalar(scaledGradient));
+    return scaler.step(optimizer);
   }
 
   @Test

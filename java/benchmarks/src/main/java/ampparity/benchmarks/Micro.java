@@ -33,6 +33,9 @@ public class Micro {
   @Param("cpu")
   public String device;
 
+  @Param("true")
+  public boolean guarded;
+
   private PointerScope scope;
   private Device where;
   private DeviceType type;
@@ -53,7 +56,12 @@ public class Micro {
     }
     optimizer = new SGD(new TensorVector(parameters), new SGDOptions(1));
     // At a scale of -1 the multiplication is real, and the values do not dwindle to subnormals.
-    scaler = GradScaler.builder().initScale(-1).growthInterval(Integer.MAX_VALUE).build();
+    scaler =
+        GradScaler.builder()
+            .guarded(guarded)
+            .initScale(-1)
+            .growthInterval(Integer.MAX_VALUE)
+            .build();
     scaler.scale(torch.ones(1));
   }
 
