@@ -7,6 +7,7 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.StringTensorDictItem;
@@ -48,7 +49,9 @@ public final class NamedTensors {
     Map<String, Tensor> tensors = new LinkedHashMap<>();
     for (long i = 0; i < named.size(); i++) {
       StringTensorDictItem item = named.get(i);
-      tensors.put(item.key().getString(StandardCharsets.UTF_8), item.value());
+      try (BytePointer name = item.key()) {
+        tensors.put(name.getString(StandardCharsets.UTF_8), item.value());
+      }
     }
     return tensors;
   }

@@ -8,24 +8,31 @@ import static org.assertj.core.api.Assertions.assertThatThrownBy;
 import ampparity.amp.Autocast;
 import java.io.IOException;
 import java.nio.file.Path;
+import java.util.Arrays;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.io.TempDir;
 
-/** On a stored file of version 1, which every later release must open. */
+/** On a stored file of version 1 and torch 2.10, which every later release and binding opens. */
 class ExportedModelTest {
   private static final Path STORED = Path.of("../../tests/released/version-1");
 
   private final PointerScope scope = new PointerScope();
-  private final ExportedModel model = ExportedModel.load(STORED.resolve("model.safetensors"));
+  private final ExportedModel model =
+      ExportedModel.load(STORED.resolve("model.safetensors")).acceptOtherLibtorch();
   private final Map<String, Tensor> data = Safetensors.read(STORED.resolve("batch.safetensors"));
   private final Tensor[] batch = {data.get("0"), data.get("1"), data.get("2")};
+
+  @TempDir Path folder;
 
   ExportedModelTest() throws IOException {}
 
@@ -67,6 +74,68 @@ class ExportedModelTest {
             .withMessageContaining("exported for BF16, and autocast is set to " + other);
       }
     }
+  }
+
+  @Test
+  void aFileOfAnotherLibtorchOpensWholeAndRunsOnlyIfThatIsAccepted() throws IOException {
+    String binding = Tensor.class.getPackage().getImplementationVersion().split("-", 2)[0];
+    try (ExportedModel same = asIfExportedWith(binding);
+        ExportedModel other = asIfExportedWith("2.1.0");
+        Autocast region = model.precision().autocast(DeviceType.CPU)) {
+      same.eval();
+      other.eval();
+      Tensor loss = same.forward(batch);
+      assertThatIllegalStateException()
+          .isThrownBy(() -> other.forward(batch))
+          .withMessageContainingAll("torch 2.1.0, and libtorch " + binding, "acceptOtherLibtorch");
+      assertThat(torch.equal(other.acceptOtherLibtorch().forward(batch), loss)).isTrue();
+    }
+  }
+
+  private ExportedModel asIfExportedWith(String libtorch) throws IOException {
+    Path stored = STORED.resolve("model.safetensors");
+    try (SafetensorsReader reader = SafetensorsReader.open(stored)) {
+      String description = reader.metadata().get("model").replace("2.10.0", libtorch);
+      return modelOf(Safetensors.read(stored), description);
+    }
+  }
+
+  private ExportedModel modelOf(Map<String, Tensor> tensors, String description)
+      throws IOException {
+    Path file = folder.resolve("model");
+    SafetensorsWriter.write(
+        file, tensors, Map.of("format", "amp-parity-model", "version", "1", "model", description));
+    return ExportedModel.load(file);
+  }
+
+  /** In Python the modules are words, mask, body and head. The head shares the others' tensors. */
+  @Test
+  void parametersAndBuffersComeInPythonsOrderAndEachOnce() throws IOException {
+    String description =
+        """
+        {source: '', weights: [
+          {name: 'words.weight', role: parameter, aliases: ['head.weight']},
+          {name: 'body.weight', role: parameter, aliases: []},
+          {name: 'head.bias', role: parameter, aliases: []},
+          {name: 'mask.ones', role: buffer, aliases: ['head.ones']},
+          {name: 'body.mean', role: buffer, aliases: []}]}
+        """;
+    Map<String, Tensor> tensors = new HashMap<>();
+    for (String name :
+        List.of("words.weight", "body.weight", "head.bias", "mask.ones", "body.mean")) {
+      tensors.put(name, torch.zeros(tensors.size() + 1L));
+    }
+    try (ExportedModel tied = modelOf(tensors, description)) {
+      assertThat(sizes(tied.parameters())).containsExactly(1L, 2L, 3L);
+      assertThat(sizes(tied.buffers())).containsExactly(4L, 5L);
+      Checkpoint.saveWeights(folder.resolve("weights"), tied);
+    }
+    assertThat(Safetensors.read(folder.resolve("weights")))
+        .containsKeys("head.weight", "head.ones");
+  }
+
+  private static List<Long> sizes(TensorVector tensors) {
+    return Arrays.stream(tensors.get()).map(Tensor::numel).toList();
   }
 
   @Test
