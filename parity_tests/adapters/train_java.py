@@ -46,7 +46,11 @@ def _loaded_libtorch() -> list[str]:
 
 def main(channel: Channel, *options: str) -> None:
     with java_class("ampparity.workloads.WatchedRun", options) as new_run:
-        refusals = ("java.io.IOException", "java.lang.IllegalArgumentException")
+        refusals = (
+            "java.io.IOException",
+            "java.lang.IllegalArgumentException",
+            "ampparity.amp.TooManySkipsException",
+        )
         try:
             channel.serve_calls(Runs(new_run))
         except tuple(map(jpype.JClass, refusals)) as error:

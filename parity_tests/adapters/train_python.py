@@ -5,6 +5,7 @@ import io
 import os
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from datetime import timedelta
 from itertools import chain, cycle
 from typing import Any
@@ -17,7 +18,7 @@ from torch.utils.data import TensorDataset
 
 from parity_tests.adapters.channel import Channel, Refusal, peak_memory, run_child
 from parity_tests.adapters.own import function, optimizers
-from python_ref import Recorder
+from python_ref import Recorder, TooManySkipsError
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import Settings
 from python_ref.workloads.trainer import Result, Trainer
@@ -26,6 +27,8 @@ from python_ref.workloads.workload import Phase, Workload
 
 class WatchedRun(Trainer):
     """Its calls are those of Java's WatchedRun."""
+
+    _overflowed_here = False
 
     def describe(self) -> dict[str, Any]:
         self._trace = io.StringIO()
@@ -76,10 +79,16 @@ class WatchedRun(Trainer):
     def checkpoint(self, file: str) -> None:
         self.save(file)
 
-    def average(self, parameters: list[torch.Tensor]) -> None:
-        gradients = (p.grad for p in parameters if p.grad is not None)
-        self._overflowed_here |= not all(gradient.isfinite().all() for gradient in gradients)
-        super().average(parameters)
+    def accumulate(self, phase: Phase, batches: list[list[torch.Tensor]]) -> float:
+        with ExitStack() as hooks:
+            for parameter in phase.module.parameters() if self.ranks > 1 else ():
+                if parameter.requires_grad:  # such a hook runs before DDP takes the gradient
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._look))
+            return super().accumulate(phase, batches)
+
+    def _look(self, parameter: torch.Tensor) -> None:
+        if parameter.grad is not None:
+            self._overflowed_here |= not parameter.grad.to_dense().isfinite().all()
 
     @property
     def _optimizers(self) -> list[torch.optim.Optimizer]:
@@ -99,7 +108,7 @@ class OwnRun(WatchedRun):
         torch.manual_seed(self.settings.seed)  # as Java's starts
         torch.set_num_threads(self.settings.threads)  # whatever the function has set
         no_data = TensorDataset(torch.empty(0))
-        phase = Phase("loss", own.optimizer, self._loss)
+        phase = Phase("loss", own.model, own.optimizer, self._loss)
         return Workload(own.model, no_data, 0, [phase], [own.scheduler] if own.scheduler else [])
 
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
@@ -120,7 +129,10 @@ class OwnRun(WatchedRun):
 
     def step(self) -> Result:
         with function.users_code("A step"):
-            return super().step()
+            try:
+                return super().step()
+            except TooManySkipsError as error:  # which needs no traceback
+                raise Refusal(str(error)) from None
 
     def groups(self) -> list[dict[str, Any]]:
         return optimizers.groups_of(self._own.optimizer)
@@ -151,7 +163,7 @@ class Runs:
 def main(channel: Channel, amp: str) -> None:
     try:
         channel.serve_calls(Runs(amp))
-    except CheckpointError as error:
+    except (CheckpointError, TooManySkipsError) as error:
         raise Refusal(str(error)) from None
 
 

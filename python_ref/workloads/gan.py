@@ -84,11 +84,10 @@ def build(settings: Settings) -> Workload:
     width, side, batch_size = (32, 32, 16) if settings.is_full else (4, 8, 4)
     model, betas = Gan(width).to(settings.device), (0.5, 0.999)
     phases = [
-        Phase("generator", adam(model.generator, 2e-3, settings, betas), model.generator_loss),
-        Phase(
-            "discriminator",
-            adam(model.discriminator, 2e-3, settings, betas),
-            model.discriminator_loss,
-        ),
+        Phase(name, net, adam(net, 2e-3, settings, betas), loss)
+        for name, net, loss in (
+            ("generator", model.generator, model.generator_loss),
+            ("discriminator", model.discriminator, model.discriminator_loss),
+        )
     ]
     return Workload(model, glyphs(5 * batch_size - 1, side), batch_size, phases)

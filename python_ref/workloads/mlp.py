@@ -25,6 +25,9 @@ def build(settings: Settings) -> Workload:
     inputs, width, batch_size = (1024, 4096, 64) if settings.is_full else (32, 32, 16)
     model = Mlp(inputs, width, settings.dropout_or(0)).to(settings.device)
     phase = Phase(
-        "loss", adam(model, 1e-3, settings), lambda x, y: functional.cross_entropy(model(x), y)
+        "loss",
+        model,
+        adam(model, 1e-3, settings),
+        lambda x, y: functional.cross_entropy(model(x), y),
     )
     return Workload(model, clusters(inputs), batch_size, [phase])

@@ -34,7 +34,7 @@ def build(settings: Settings) -> Workload:
     for name, optimizer in kinds.items():
         torch.manual_seed(settings.seed)  # so that all four start alike
         model[name] = net = Regression().to(settings.device)
-        phases.append(Phase(name, optimizer(net), net.loss))
+        phases.append(Phase(name, net, optimizer(net), net.loss))
     x = torch.linspace(-1, 1, 1000 if settings.is_full else 200).unsqueeze(1)
     return Workload(
         model, TensorDataset(x, (x * x).add(torch.randn_like(x), alpha=0.1)), 32, phases

@@ -3,17 +3,19 @@
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as distributed
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from python_ref.checkpoint import Checkpoint, Progress, load_weights
 from python_ref.workloads import gan, mlp, optimizers, transformer
 from python_ref.workloads.settings import Settings
-from python_ref.workloads.workload import Workload
+from python_ref.workloads.workload import Phase, Workload
 
 _BUILDERS = {
     "mlp": mlp.build,
@@ -30,6 +32,17 @@ class Result:
 
     losses: list[float]
     skipped: list[bool]
+
+
+class _Loss(torch.nn.Module):
+    """A phase as a module, since DDP must see the forward pass that leads to the loss."""
+
+    def __init__(self, phase: Phase) -> None:
+        super().__init__()
+        self.module, self._loss = phase.module, phase.loss
+
+    def forward(self, *batch: torch.Tensor) -> torch.Tensor:
+        return self._loss(*batch)
 
 
 def shuffled_rows(
@@ -77,6 +90,7 @@ class Trainer:
             (distributed.get_rank(), distributed.get_world_size()) if is_ranked else (0, 1)
         )
         self._batches = self._draw_batches()
+        self._replicas: dict[str, DistributedDataParallel] = {}
         self._stepped = False
         for phase in workload.phases:
             phase.optimizer.register_step_pre_hook(self._note_step)
@@ -93,29 +107,20 @@ class Trainer:
 
     def step(self) -> Result:
         settings, scaler, result = self.settings, self.scaler, Result([], [])
-        dtype = DTYPES[settings.precision]
         batches = [
             [tensor.to(self._device) for tensor in next(self._batches)]
             for _ in range(settings.accumulate)
         ]
         for phase in self.workload.phases:
-            optimizer, total = phase.optimizer, 0.0
+            optimizer = phase.optimizer
             optimizer.zero_grad()
-            for batch in batches:
-                with self._amp.autocast(self._device.type, dtype, enabled=dtype is not None):
-                    loss = phase.loss(*batch)
-                loss = loss if len(batches) == 1 else loss / len(batches)
-                scaler.scale(loss).backward()
-                total += loss.item()
-            parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            if self.ranks > 1:
-                self.average(parameters)
+            result.losses.append(self.accumulate(phase, batches))
             if settings.clip is not None:
                 scaler.unscale_(optimizer)
-                torch.nn.utils.clip_grad_norm_(parameters, settings.clip, foreach=False)
+                parameters = [p for group in optimizer.param_groups for p in group["params"]]
+                torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
             self._stepped = False
             scaler.step(optimizer)
-            result.losses.append(total)
             result.skipped.append(not self._stepped)
         self.steps_done += 1
         self.position += settings.accumulate * self.ranks
@@ -124,11 +129,25 @@ class Trainer:
             scheduler.step()
         return result
 
-    def average(self, parameters: list[torch.Tensor]) -> None:
-        """Before the scaler looks, so that an overflow on one rank is one on all."""
-        for gradient in (p.grad for p in parameters if p.grad is not None):
-            distributed.all_reduce(gradient)
-            gradient.div_(self.ranks)
+    def accumulate(self, phase: Phase, batches: list[list[torch.Tensor]]) -> float:
+        """Returns this rank's loss. The last backward pass averages the ranks' gradients."""
+        dtype, total = DTYPES[self.settings.precision], 0.0
+        replica = self._replica_of(phase) if self.ranks > 1 else None
+        for batch in batches:
+            with replica.no_sync() if replica and batch is not batches[-1] else nullcontext():
+                with self._amp.autocast(self._device.type, dtype, enabled=dtype is not None):
+                    loss = (replica or phase.loss)(*batch)
+                loss = loss if len(batches) == 1 else loss / len(batches)
+                self.scaler.scale(loss).backward()
+            total += loss.item()
+        return total
+
+    def _replica_of(self, phase: Phase) -> DistributedDataParallel:
+        """It is made at its first use, since that is when a Java rank exchanges the weights."""
+        if phase.name not in self._replicas:
+            replica = DistributedDataParallel(_Loss(phase), find_unused_parameters=True)
+            self._replicas[phase.name] = replica
+        return self._replicas[phase.name]
 
     def save(self, file: str) -> None:
         """Every rank calls it."""

@@ -23,6 +23,6 @@ def build(settings: Settings) -> Workload:
     length, width, batch_size, lr = (32, 128, 16, 3e-4) if settings.is_full else (4, 16, 6, 3e-3)
     model = Transformer(width, settings.dropout_or(0.1)).to(settings.device)
     phase = Phase(
-        "loss", adam(model, lr, settings), lambda x, y: functional.cross_entropy(model(x), y)
+        "loss", model, adam(model, lr, settings), lambda x, y: functional.cross_entropy(model(x), y)
     )
     return Workload(model, clusters(length, width), batch_size, [phase])

@@ -13,9 +13,10 @@ from python_ref.workloads.settings import Settings
 
 @dataclass(frozen=True)
 class Phase:
-    """One loss, of a batch's tensors, and the optimizer that follows it."""
+    """One loss, of a batch's tensors, the part of the model that it trains, and its optimizer."""
 
     name: str
+    module: nn.Module
     optimizer: torch.optim.Optimizer
     loss: Callable[..., Tensor]
 

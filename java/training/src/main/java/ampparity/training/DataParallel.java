@@ -1,20 +1,29 @@
 package ampparity.training;
 
+import java.lang.System.Logger.Level;
 import java.lang.ref.Reference;
 import java.nio.charset.StandardCharsets;
 import java.time.Duration;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.List;
 import java.util.Map;
 import java.util.Optional;
 import java.util.TreeMap;
+import java.util.UUID;
+import java.util.stream.Collectors;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.javacpp.SizeTPointer;
 import org.bytedeco.javacpp.chrono.Milliseconds;
+import org.bytedeco.pytorch.BackendOptional;
 import org.bytedeco.pytorch.FileStore;
+import org.bytedeco.pytorch.LoggerOptional;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.PrefixStore;
+import org.bytedeco.pytorch.ProcessGroup;
+import org.bytedeco.pytorch.ProcessGroup.BackendType;
 import org.bytedeco.pytorch.ProcessGroupGloo;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Store;
@@ -22,31 +31,40 @@ import org.bytedeco.pytorch.TCPStore;
 import org.bytedeco.pytorch.TCPStoreOptions;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
-import org.bytedeco.pytorch.Work;
 import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * One rank of a data-parallel run, on libtorch's Gloo process group. Python ranks that call {@code
- * init_process_group("gloo")} can be among the others.
+ * One rank of a data-parallel run, on libtorch's Gloo process group. It gives the bits of torch's
+ * {@code DistributedDataParallel} with {@code find_unused_parameters=True}, and Python ranks that
+ * use that on {@code init_process_group("gloo")} can be among the others.
  *
- * <p>Average the gradients before the scaler sees them. An overflow on any rank then reaches all,
- * so they agree on every skip and every scale.
+ * <p>In each step, call {@link #synchronize} before the forward pass, and {@link #averageGradients}
+ * before the scaler sees the gradients. An overflow on any rank then reaches all, so they agree on
+ * every skip and every scale.
  */
 public final class DataParallel implements AutoCloseable {
   private static final ThreadLocal<DataParallel> JOINED = new ThreadLocal<>();
+  private static final long BROADCAST_BYTES = 250L << 20; // as in DDP
+  private static final String ADVICE = "Call ranks.synchronize(model) at the start of each step";
 
   private final int rank;
   private final int size;
-  private final ProcessGroupGloo group;
+  private final ProcessGroupGloo gloo;
+  private final ProcessGroup group;
   // None keeps the one inside it alive, and rank 0's serves the ranks that are still connecting.
   private final List<Store> stores;
+  private final SharedParameters shared = new SharedParameters();
+  private boolean needsWarning = true;
 
-  private DataParallel(int rank, int size, ProcessGroupGloo group, List<Store> stores) {
-    this.stores = stores;
+  private DataParallel(
+      int rank, int size, ProcessGroupGloo gloo, ProcessGroup group, List<Store> stores) {
     this.rank = rank;
     this.size = size;
+    this.gloo = gloo;
     this.group = group;
+    this.stores = stores;
   }
 
   /**
@@ -63,7 +81,7 @@ public final class DataParallel implements AutoCloseable {
     int size =
         environment.containsKey("WORLD_SIZE") ? number(environment, "WORLD_SIZE", 1, 65536) : 1;
     if (size == 1) {
-      return new DataParallel(0, 1, null, List.of());
+      return new DataParallel(0, 1, null, null, List.of());
     }
     int rank = number(environment, "RANK", 0, size - 1);
     String file = environment.get("AMP_PARITY_STORE");
@@ -96,9 +114,14 @@ public final class DataParallel implements AutoCloseable {
           options.devices().push_back(ProcessGroupGloo.createDeviceForInterface(nic));
         }
       }
-      ProcessGroupGloo group = new ProcessGroupGloo(store, rank, size, options).retainReference();
+      ProcessGroupGloo gloo = new ProcessGroupGloo(store, rank, size, options).retainReference();
+      ProcessGroup group = new ProcessGroup(rank, size).retainReference();
+      group.setDefaultBackend(BackendType.GLOO);
+      for (DeviceType device : List.of(DeviceType.CPU, DeviceType.CUDA)) {
+        group.setBackend(device, BackendType.GLOO, new BackendOptional(gloo));
+      }
       stores.forEach(Store::retainReference);
-      JOINED.set(new DataParallel(rank, size, group, stores));
+      JOINED.set(new DataParallel(rank, size, gloo, group, stores));
       return JOINED.get();
     } catch (RuntimeException e) {
       throw failure(
@@ -125,26 +148,63 @@ public final class DataParallel implements AutoCloseable {
   }
 
   /**
-   * Sums each gradient over the ranks, then divides it by their number. The same parameters must
-   * have a gradient on every rank.
+   * Gives this rank the buffers of rank 0, such as the statistics of batch norm. The first call for
+   * a model also gives it the parameters of rank 0. Call it at the start of each step.
    *
-   * @throws IllegalStateException if a rank has died, or is silent for the timeout
+   * @throws IllegalStateException if the ranks' models differ in shape, or a rank is lost
+   */
+  public void synchronize(Module model) {
+    if (size == 1) {
+      return;
+    }
+    requireOpen();
+    try (PointerScope scope = new PointerScope()) {
+      List<Tensor> parameters = NamedTensors.distinct(model.parameters());
+      // An exported model has the further names of a tied parameter among its buffers.
+      TensorVector listed = vectorOf(parameters);
+      Arrays.stream(model.buffers().get()).forEach(listed::push_back);
+      List<Tensor> all = NamedTensors.distinct(listed);
+      List<Tensor> buffers = all.subList(parameters.size(), all.size());
+      if (!shared.unknownOf(parameters).isEmpty()) {
+        requireTheSameShapes(trainable(parameters));
+        broadcast(all);
+        shared.add(parameters);
+      }
+      if (!buffers.isEmpty()) { // also in the first call, since a Python rank's forward expects it
+        broadcast(buffers);
+        shared.noteEqualBuffers(parameters);
+      }
+      needsWarning = false;
+    } finally {
+      Reference.reachabilityFence(model);
+    }
+  }
+
+  /**
+   * Replaces each gradient by its average over the ranks. A rank that has none for a parameter
+   * counts as zero, and a parameter that no rank has used stays without one.
+   *
+   * @throws IllegalStateException if the ranks would part for want of {@link #synchronize}, or if a
+   *     rank has died or is silent for the timeout
    */
   public void averageGradients(TensorVector parameters) {
     if (size == 1) {
       return;
     }
-    if (group.isNull()) {
-      throw new IllegalStateException("This rank is closed. Close it after the last step.");
-    }
+    requireOpen();
     try (PointerScope scope = new PointerScope();
         NoGradGuard noGrad = new NoGradGuard()) {
-      List<Tensor> gradients = Gradients.of(parameters);
-      List<Work> sums = gradients.stream().map(g -> group.allreduce(new TensorVector(g))).toList();
-      sums.forEach(Work::_wait);
-      gradients.forEach(gradient -> gradient.div_(new Scalar(size)));
-    } catch (RuntimeException e) {
-      throw failure(rank, "lost another rank", "Restart all ranks from the last checkpoint", e);
+      List<Tensor> given = NamedTensors.distinct(parameters);
+      requireEqual(shared.unknownOf(given));
+      List<Tensor> trained = shared.inOrder(trainable(given));
+      if (shared.haveStaleBuffers(trained)) {
+        throw new IllegalStateException(
+            "The ranks' buffers were not exchanged in this step. " + ADVICE + ".");
+      }
+      if (!trained.isEmpty()) {
+        exchange(() -> Buckets.average(gloo, trained, shared::hasSparseGradients));
+        shared.noteAveraged(trained);
+      }
     } finally {
       Reference.reachabilityFence(parameters);
     }
@@ -156,15 +216,11 @@ public final class DataParallel implements AutoCloseable {
     if (size == 1) {
       return others;
     }
-    // A sum of bytes, all but one of them zero, since that is the one exchange that we use.
+    // A sum of bytes, all but one of them zero, as python_ref/checkpoint/_ranks.py has it.
     Tensor bytes = own.detach().cpu().flatten().contiguous().view(ScalarType.Byte);
     Tensor rows = torch.zeros(new long[] {size, bytes.numel()}, bytes.options());
     rows.select(0, rank).copy_(bytes);
-    try {
-      group.allreduce(new TensorVector(rows))._wait();
-    } catch (RuntimeException e) {
-      throw failure(rank, "lost another rank", "Restart all ranks from the last checkpoint", e);
-    }
+    exchange(() -> gloo.allreduce(new TensorVector(rows))._wait());
     for (int other = 1; other < size; other++) {
       Tensor flat = rows.select(0, other).view(own.scalar_type());
       others.put(other, flat.view_as(own));
@@ -178,9 +234,87 @@ public final class DataParallel implements AutoCloseable {
       JOINED.remove();
     }
     if (group != null) {
+      shared.close();
       group.close();
+      gloo.close();
       stores.forEach(Store::close);
     }
+  }
+
+  private void requireOpen() {
+    if (group.isNull()) {
+      throw new IllegalStateException("This rank is closed. Close it after the last step.");
+    }
+  }
+
+  private void requireTheSameShapes(List<Tensor> parameters) {
+    if (parameters.isEmpty()) {
+      return;
+    }
+    try {
+      torch.verify_params_across_processes(group, vectorOf(parameters), new LoggerOptional());
+    } catch (RuntimeException e) {
+      throw failure(
+          rank,
+          "could not match its model with the others'",
+          "Build the same model on every rank, and freeze the same parameters",
+          e);
+    }
+  }
+
+  /** For parameters that {@link #synchronize} has not seen. All ranks come to the same end. */
+  private void requireEqual(List<Tensor> parameters) {
+    if (parameters.isEmpty()) {
+      return;
+    }
+    long own = fingerprintOf(parameters);
+    long[] row = new long[size];
+    row[rank] = own;
+    Tensor marks = Tensor.create(row, size);
+    exchange(() -> gloo.allreduce(new TensorVector(marks))._wait());
+    if (!marks.eq(new Scalar(own)).all().item_bool()) {
+      throw new IllegalStateException(
+          "The ranks have different weights, and would never agree. " + ADVICE + ".");
+    }
+    shared.add(parameters);
+    if (needsWarning) { // parameters do not tell whether their model has buffers
+      needsWarning = false;
+      System.getLogger(DataParallel.class.getName())
+          .log(
+              Level.WARNING,
+              "Each rank keeps buffers of its own, if there are any. " + ADVICE + ".");
+    }
+  }
+
+  private void broadcast(List<Tensor> tensors) {
+    TensorVector detached = vectorOf(tensors.stream().map(Tensor::detach).toList());
+    exchange(() -> torch.broadcast_coalesced(group, detached, BROADCAST_BYTES));
+  }
+
+  private void exchange(Runnable collective) {
+    try {
+      collective.run();
+    } catch (RuntimeException e) {
+      throw failure(rank, "lost another rank", "Restart all ranks from the last checkpoint", e);
+    }
+  }
+
+  /** The strides count too, since they decide where a gradient's values lie in a bucket. */
+  private static long fingerprintOf(List<Tensor> parameters) {
+    String described =
+        parameters.stream()
+            .map(p -> Summary.of(p).digest() + Arrays.toString(p.strides().vec().get()))
+            .collect(Collectors.joining());
+    return UUID.nameUUIDFromBytes(described.getBytes(StandardCharsets.UTF_8))
+        .getLeastSignificantBits();
+  }
+
+  private static List<Tensor> trainable(List<Tensor> parameters) {
+    return parameters.stream().filter(Tensor::requires_grad).toList();
+  }
+
+  private static TensorVector vectorOf(List<Tensor> tensors) {
+    return new TensorVector(tensors.toArray(Tensor[]::new));
   }
 
   private static IllegalStateException failure(int rank, String what, String fix, Exception cause) {

@@ -42,10 +42,12 @@ final class Gan extends Module {
         List.of(
             Workload.Phase.of(
                 "generator",
+                model.generator,
                 Workload.adam(model.generator, 2e-3, options, settings),
                 model::generatorLoss),
             Workload.Phase.of(
                 "discriminator",
+                model.discriminator,
                 Workload.adam(model.discriminator, 2e-3, options, settings),
                 model::discriminatorLoss));
     long batchSize = settings.isFull() ? 16 : 4;

@@ -29,6 +29,7 @@ final class Mlp extends Module {
     Workload.Phase phase =
         Workload.Phase.of(
             "loss",
+            model,
             Workload.adam(model, 1e-3, Adam.Options.adam(), settings),
             batch -> torch.cross_entropy_loss(model.logits(batch.inputs()), batch.labels()));
     return new Workload(

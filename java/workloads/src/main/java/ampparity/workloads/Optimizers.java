@@ -43,7 +43,7 @@ final class Optimizers extends Module {
           torch.manual_seed(settings.seed); // so that all four start alike
           Optimizers net = model.register_module(name, new Optimizers());
           net.to(device, false);
-          phases.add(Workload.Phase.of(name, optimizer.apply(net), net::loss));
+          phases.add(Workload.Phase.of(name, net, optimizer.apply(net), net::loss));
         });
     Tensor x =
         torch.linspace(new Scalar(-1), new Scalar(1), settings.isFull() ? 1000 : 200).unsqueeze(1);

@@ -52,7 +52,8 @@ final class OwnModel {
                   model);
         };
     Workload.Phase phase =
-        new Workload.Phase("loss", optimizer, batch -> model.forward(batch.toArray(Tensor[]::new)));
+        new Workload.Phase(
+            "loss", model, optimizer, batch -> model.forward(batch.toArray(Tensor[]::new)));
     return new Workload(model, null, 0, List.of(phase));
   }
 

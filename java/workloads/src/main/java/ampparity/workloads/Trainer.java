@@ -18,6 +18,7 @@ import java.util.ArrayList;
 import java.util.List;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Device;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -91,6 +92,7 @@ class Trainer implements AutoCloseable {
       for (Workload.Phase phase : workload.phases()) {
         ExactOptimizer<?> optimizer = phase.optimizer();
         optimizer.zeroGrad();
+        ranks.synchronize(phase.module());
         double total = 0;
         for (List<Tensor> batch : batches) {
           Tensor loss;
@@ -101,7 +103,9 @@ class Trainer implements AutoCloseable {
           scaler.scale(loss).backward();
           total += loss.item_double();
         }
-        average(optimizer);
+        if (ranks.size() > 1) {
+          average(phase.module());
+        }
         if (settings.clip != null) {
           scaler.unscale(optimizer);
           Gradients.clipNorm(optimizer.parameters(), settings.clip);
@@ -133,8 +137,8 @@ class Trainer implements AutoCloseable {
   }
 
   /** The test bed overrides this, to see each rank's own gradients. */
-  void average(ExactOptimizer<?> optimizer) {
-    ranks.averageGradients(optimizer.parameters());
+  void average(Module module) {
+    ranks.averageGradients(module.parameters());
   }
 
   @Override

@@ -32,6 +32,7 @@ final class Transformer extends Module {
     Workload.Phase phase =
         Workload.Phase.of(
             "loss",
+            model,
             Workload.adam(model, settings.isFull() ? 3e-4 : 3e-3, Adam.Options.adam(), settings),
             batch -> torch.cross_entropy_loss(model.logits(batch.inputs()), batch.labels()));
     Batch data = Workload.clusters(settings.isFull() ? 32 : 4, width);

@@ -1,7 +1,6 @@
 package ampparity.workloads;
 
 import ampparity.training.Checkpoint;
-import ampparity.training.ExactOptimizer;
 import ampparity.training.Libtorch;
 import ampparity.training.Recorder;
 import ampparity.training.Safetensors;
@@ -172,10 +171,9 @@ public final class WatchedRun implements AutoCloseable {
     }
 
     @Override
-    void average(ExactOptimizer<?> optimizer) {
-      overflowedHere |=
-          ranks.size() > 1 && !scaler.overflowedParameters(workload.model()).isEmpty();
-      super.average(optimizer);
+    void average(Module module) {
+      overflowedHere |= !scaler.overflowedParameters(module).isEmpty();
+      super.average(module);
     }
   }
 }

@@ -25,11 +25,17 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  * @param phases what one step consists of
  */
 record Workload(Module model, Batch data, long batchSize, List<Phase> phases) {
-  /** One loss, and the optimizer that follows it. */
-  record Phase(String name, ExactOptimizer<?> optimizer, Function<List<Tensor>, Tensor> loss) {
+  /** One loss, the part of the model that it trains, and the optimizer of that part. */
+  record Phase(
+      String name,
+      Module module,
+      ExactOptimizer<?> optimizer,
+      Function<List<Tensor>, Tensor> loss) {
     /** For batches of inputs and labels. */
-    static Phase of(String name, ExactOptimizer<?> optimizer, Function<Batch, Tensor> loss) {
-      return new Phase(name, optimizer, batch -> loss.apply(new Batch(batch.get(0), batch.get(1))));
+    static Phase of(
+        String name, Module module, ExactOptimizer<?> optimizer, Function<Batch, Tensor> loss) {
+      return new Phase(
+          name, module, optimizer, batch -> loss.apply(new Batch(batch.get(0), batch.get(1))));
     }
   }
 
