@@ -147,8 +147,11 @@ def in_two_groups(parameters):
 
 
 CHOICES = {
-    "optimizer": [name for name in OPTIMIZERS if name not in ("SparseAdam", "Muon", "LBFGS")],
-    "scheduler": list(SCHEDULERS),
+    "optimizer": [
+        *["SGD", "Adam", "AdamW", "RMSprop"] * 2,  # these have the most options
+        *(name for name in OPTIMIZERS if name not in ("SparseAdam", "Muon", "LBFGS")),
+    ],
+    "scheduler": [*["none"] * 5, *SCHEDULERS],
     "order": [list, swapped, in_two_groups],
     "lr": [0.01, 0.03, torch.tensor(0.02)],
     "weight_decay": [0, 0.1],
