@@ -15,6 +15,7 @@ import java.nio.file.StandardOpenOption;
 import java.nio.file.attribute.PosixFilePermission;
 import java.nio.file.attribute.PosixFilePermissions;
 import java.util.Arrays;
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
@@ -26,6 +27,7 @@ import java.util.concurrent.Future;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
+import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.AfterEach;
@@ -259,6 +261,28 @@ class CheckpointTest {
     Safetensors.write(weights, Map.of(name, torch.ones(1)));
     assertThatThrownBy(() -> Checkpoint.loadWeights(weights, run.model))
         .hasMessageContainingAll("unexpected: " + name, advice);
+  }
+
+  @ParameterizedTest
+  @ValueSource(strings = {"", "module."})
+  void aStoredBufferThatTheModelNowComputesIsPassedOver(String wrapper) throws IOException {
+    Path exported = Path.of("../../tests/released/version-1/model.safetensors");
+    try (ExportedModel model = ExportedModel.load(exported)) {
+      Tensor positions = torch.zeros(3);
+      model.register_buffer("position_ids", positions);
+      model.unsavedBuffers.add("position_ids");
+      Checkpoint.saveWeights(weights, model);
+      Map<String, Tensor> stored = new HashMap<>(Map.of(wrapper + "position_ids", torch.ones(3)));
+      Safetensors.read(weights).forEach((name, tensor) -> stored.put(wrapper + name, tensor));
+      Path older = folder.resolve("older");
+      Safetensors.write(older, stored);
+      Checkpoint.loadWeights(older, model);
+      assertThat(positions.any().item_bool()).isFalse();
+      stored.put(wrapper + "other_ids", positions);
+      Safetensors.write(older, stored);
+      assertThatThrownBy(() -> Checkpoint.loadWeights(older, model))
+          .hasMessageEndingWith("unexpected: other_ids");
+    }
   }
 
   @Test
