@@ -80,7 +80,9 @@ def one_cycle(steps):
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 EXACT = {
-    "Adam": Crossing("Adam", {"betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 1, "amsgrad": True}),
+    "Adam": Crossing(
+        "Adam", {"betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 1, "amsgrad": True}
+    ),
     "AdamW": Crossing("AdamW", {"weight_decay": 0.3}, BF16),
     "SGD": Crossing("SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
     "RMSprop": Crossing("RMSprop", {"alpha": 0.8, "centered": True, "momentum": 0.5}),
@@ -153,7 +155,9 @@ def test_betas_as_numbers_would_have_other_bits():
     """This is the control of those that are tensors."""
     tensors = betas(F32, F32)
     numbers = {"betas": tuple(map(float, tensors["betas"]))}
-    assert Run(Crossing(options=tensors)).train(STEPS) != Run(Crossing(options=numbers)).train(STEPS)
+    assert Run(Crossing(options=tensors)).train(STEPS) != Run(Crossing(options=numbers)).train(
+        STEPS
+    )
 
 
 @pytest.mark.parametrize("words", REFUSED)

@@ -86,21 +86,32 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
 
     /** A copy with this changed. */
     public Options withEps(double eps) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
+      return new Options(
+          beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
     /** A copy with this changed. */
     public Options withWeightDecay(double weightDecay) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
+      return new Options(
+          beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
     /** A copy with this changed. */
     public Options withAmsgrad(boolean amsgrad) {
-      return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
+      return new Options(
+          beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
     private Options with(Beta first, Beta second) {
-      return new Options(first.value(), second.value(), eps, weightDecay, decoupled, amsgrad, first.dtype(), second.dtype());
+      return new Options(
+          first.value(),
+          second.value(),
+          eps,
+          weightDecay,
+          decoupled,
+          amsgrad,
+          first.dtype(),
+          second.dtype());
     }
 
     private Beta first() {
@@ -178,7 +189,10 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
 
   @Override
   void requireUsable(Options options) {
-    if (!(0 <= options.beta1() && options.beta1() < 1 && 0 <= options.beta2() && options.beta2() < 1)) {
+    if (!(0 <= options.beta1()
+        && options.beta1() < 1
+        && 0 <= options.beta2()
+        && options.beta2() < 1)) {
       throw new IllegalArgumentException("The betas must be 0 or more, and below 1.");
     }
   }

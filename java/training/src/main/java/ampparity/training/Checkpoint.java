@@ -23,8 +23,8 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
  * Saves and loads a training run, as one safetensors file that {@code python_ref.checkpoint} reads
- * and writes too. A save is atomic. It replaces only an earlier save of the same kind, and never
- * a good one with one that has turned to inf or NaN. A load is exact, or it fails and changes
+ * and writes too. A save is atomic. It replaces only an earlier save of the same kind, and never a
+ * good one with one that has turned to inf or NaN. A load is exact, or it fails and changes
  * nothing. What Java has no use for, such as a scheduler's state, goes into the saves that follow.
  *
  * <pre>{@code

@@ -22,6 +22,7 @@ final class Plan {
   final Path file;
   final Shards reader;
   final boolean isCheckpoint;
+
   /** It is null for a file of weights. */
   final Run run;
 

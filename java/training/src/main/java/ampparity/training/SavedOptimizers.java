@@ -43,7 +43,7 @@ final class SavedOptimizers {
       for (int position = 0; position < slots.size(); position++) {
         Slot slot = slots.get(position);
         String state = prefix + "state." + position + ".";
-        slot.state().forEach((name, tensor) -> tensors.put(state + name, tensor));
+        slot.state().forEach((name, tensor) -> tensors.putAll(partsOf(state + name, tensor)));
         if (nameOf(slot) == null) {
           tensors.put(prefix + "parameter." + position, slot.parameter);
         }
@@ -148,8 +148,12 @@ final class SavedOptimizers {
 
   /** A parameter that was never stepped has no state; any other has all of it. */
   private static void planState(
-      Plan plan, Map<String, Entry> entries, String prefix, Slot slot, Set<String> stateNames) {
+      Plan plan, Map<String, Entry> entries, String prefix, Slot slot, Set<String> stateNames)
+      throws IOException {
     plan.add(slot::clear);
+    for (String name : stateNames) {
+      SparseState.plan(plan, entries, prefix, slot, name);
+    }
     if (stateNames.stream().noneMatch(name -> entries.containsKey(prefix + name))) {
       return;
     }
@@ -159,6 +163,10 @@ final class SavedOptimizers {
       Entry entry = plan.take(entries, PREFIX, prefix + name, shape);
       plan.add(() -> plan.reader.readInto(isCount ? slot.steps(false) : slot.get(name), entry));
     }
+  }
+
+  private static Map<String, Tensor> partsOf(String key, Tensor state) {
+    return state.is_sparse() ? SparseState.partsOf(key, state) : Map.of(key, state);
   }
 
   private List<String> namesOf(Slot slot) {

@@ -20,6 +20,7 @@ import java.util.function.Function;
 import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
@@ -116,11 +117,14 @@ class ResumingTest {
     assertThat(training.train(0)).isEqualTo(before);
   }
 
-  private void editRun(UnaryOperator<String> edit) throws IOException {
-    Map<String, String> metadata;
+  private Map<String, String> metadata() throws IOException {
     try (SafetensorsReader reader = SafetensorsReader.open(file)) {
-      metadata = new HashMap<>(reader.metadata());
+      return new HashMap<>(reader.metadata());
     }
+  }
+
+  private void editRun(UnaryOperator<String> edit) throws IOException {
+    Map<String, String> metadata = metadata();
     metadata.compute("run", (key, run) -> edit.apply(run));
     SafetensorsWriter.write(file, Safetensors.read(file), metadata);
   }
@@ -142,10 +146,14 @@ class ResumingTest {
   private static Callable<Integer> joining(int number, Path store, Rank rank) {
     Map<String, String> environment =
         Map.of(
-            "RANK", Integer.toString(number),
-            "WORLD_SIZE", "2",
-            "AMP_PARITY_STORE", store.toString(),
-            "GLOO_SOCKET_IFNAME", "lo");
+            "RANK",
+            Integer.toString(number),
+            "WORLD_SIZE",
+            "2",
+            "AMP_PARITY_STORE",
+            store.toString(),
+            "GLOO_SOCKET_IFNAME",
+            "lo");
     return () -> {
       try (PointerScope own = new PointerScope();
           DataParallel ranks = DataParallel.join(environment, Duration.ofSeconds(60))) {
@@ -168,6 +176,35 @@ class ResumingTest {
       long done = second.checkpoint().load(file, Map.of()).step();
       assertThat(second.train(STEPS - done)).as("seed %d", seed).isEqualTo(whole);
     }
+  }
+
+  @Test
+  void aSparseVelocityResumesExactlyAndMustLieInsideItsParameter() throws IOException {
+    Module model = new Module();
+    Tensor table = torch.randn(5, 40);
+    model.register_parameter("table", table);
+    try (Sgd sgd = new Sgd(model.parameters(), 0.1, Sgd.Options.defaults().withMomentum(0.9))) {
+      Checkpoint checkpoint = new Checkpoint(model, List.of(sgd), new Training().scaler);
+      trainSparsely(table, sgd);
+      checkpoint.save(file, START);
+      Tensor whole = trainSparsely(table, sgd);
+      checkpoint.load(file, Map.of());
+      assertThat(trainSparsely(table, sgd).equal(whole)).isTrue();
+      Map<String, Tensor> tensors = Safetensors.read(file);
+      tensors.get("optimizer.0.state.0.momentum_buffer.indices").fill_(new Scalar(5));
+      SafetensorsWriter.write(file, tensors, metadata());
+      assertThatThrownBy(() -> checkpoint.load(file, Map.of())).hasMessageContaining("misshapen");
+    }
+  }
+
+  private static Tensor trainSparsely(Tensor table, Sgd sgd) {
+    for (int step = 0; step < 3; step++) {
+      sgd.zeroGrad();
+      Tensor rows = torch.rand(6).mul(new Scalar(5)).to(torch.ScalarType.Long);
+      torch.embedding(table, rows, -1, false, true).square().sum().backward();
+      sgd.step();
+    }
+    return table.detach().clone();
   }
 
   @Test
@@ -230,7 +267,8 @@ class ResumingTest {
 
   @Test
   void aRankResumesOnlyFromAFileThatHasItsRandomState() throws Exception {
-    onTwoRanks(ranks -> new Training().checkpoint().save(folder.resolve("of" + ranks.rank()), START));
+    onTwoRanks(
+        ranks -> new Training().checkpoint().save(folder.resolve("of" + ranks.rank()), START));
     onTwoRanks(
         ranks -> {
           Checkpoint checkpoint = new Training().checkpoint();
@@ -243,7 +281,8 @@ class ResumingTest {
   }
 
   @Test
-  void eachRankGetsItsOwnBuffersWithEitherConstructorAndOtherRanksMustBeAskedFor() throws Exception {
+  void eachRankGetsItsOwnBuffersWithEitherConstructorAndOtherRanksMustBeAskedFor()
+      throws Exception {
     onTwoRanks(
         ranks -> {
           Training training = new Training();
