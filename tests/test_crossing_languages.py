@@ -228,7 +228,7 @@ def test_the_java_command_replaces_only_a_checkpoint_that_is_not_its_weights(tmp
 
 
 def with_tensor_betas_and_one_cycle():
-    """The schedule makes a number of the first beta. It ends with that above 1 and a rate below 0."""
+    """The schedule makes the first beta a number, which ends above 1. The rate ends below 0."""
     model, optimizer, batches = given(nn.Linear(4, 4), [4], **betas(F32, F32))
     return model, optimizer, batches, one_cycle(6)(optimizer, max_momentum=0.99)
 
