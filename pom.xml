@@ -5,6 +5,8 @@
   <artifactId>amp-parity</artifactId>
   <version>0.1.0</version>
   <packaging>pom</packaging>
+  <name>amp-parity</name>
+  <description>Mixed precision for JavaCPP-PyTorch, held to torch bit for bit</description>
 
   <modules>
     <module>java/amp</module>
@@ -146,14 +148,6 @@
 
     <!-- Only if no platform is given: in a dependency, these would win over the command line. -->
     <profile>
-      <id>linux-x86_64</id>
-      <activation>
-        <os><name>linux</name><arch>amd64</arch></os>
-        <property><name>!javacpp.platform</name></property>
-      </activation>
-      <properties><javacpp.platform>linux-x86_64</javacpp.platform></properties>
-    </profile>
-    <profile>
       <id>macosx-arm64</id>
       <activation>
         <os><family>mac</family><arch>aarch64</arch></os>
@@ -177,8 +171,17 @@
       </activation>
       <properties><javacpp.platform>windows-x86_64</javacpp.platform></properties>
     </profile>
+    <!-- Last, since Gradle ignores <os>, activates all four, and keeps the last one's property. -->
+    <profile>
+      <id>linux-x86_64</id>
+      <activation>
+        <os><name>linux</name><arch>amd64</arch></os>
+        <property><name>!javacpp.platform</name></property>
+      </activation>
+      <properties><javacpp.platform>linux-x86_64</javacpp.platform></properties>
+    </profile>
 
-    <!-- The system must have CUDA 13, cuDNN 9 and NCCL. -->
+    <!-- The system must have CUDA 13 with CUPTI and cuFile, cuDNN 9 and NCCL 2. -->
     <profile>
       <id>cuda</id>
       <dependencies>

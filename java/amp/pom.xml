@@ -8,5 +8,6 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp</artifactId>
+  <name>JavaCPP AMP</name>
   <description>Autocast and GradScaler for JavaCPP-PyTorch, equal to torch's bit for bit</description>
 </project>

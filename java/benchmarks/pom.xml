@@ -8,6 +8,7 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp-benchmarks</artifactId>
+  <name>JavaCPP AMP benchmarks</name>
   <description>The JMH benchmarks and the soak test</description>
 
   <properties>

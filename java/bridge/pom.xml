@@ -8,6 +8,7 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp-bridge</artifactId>
+  <name>JavaCPP AMP bridge</name>
   <description>AmpPort, and the driver through which the test bed reaches a JavaCPP port</description>
 
   <dependencies>

@@ -8,6 +8,7 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp-testkit</artifactId>
+  <name>JavaCPP AMP testkit</name>
   <description>Holds an AmpPort to torch's recorded answers from JUnit, with no Python</description>
 
   <dependencies>

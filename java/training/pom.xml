@@ -8,6 +8,7 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp-training</artifactId>
+  <name>JavaCPP AMP training</name>
   <description>Optimizers, batches, checkpoints and data parallelism that equal Python's</description>
 
   <dependencies>

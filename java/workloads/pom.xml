@@ -8,6 +8,7 @@
     <relativePath>../../pom.xml</relativePath>
   </parent>
   <artifactId>javacpp-amp-workloads</artifactId>
+  <name>JavaCPP AMP workloads</name>
   <description>The models that both languages train, and a command line</description>
 
   <dependencies>
