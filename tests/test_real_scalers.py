@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 
@@ -125,6 +126,25 @@ def test_a_package_is_told_its_profile_and_passes_it(packages, name, tmp_path):
     assert f"--profile {name}\n" in against_torch.stdout
     result = check(name, packages, tmp_path, "--profile", name)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["fused", "unfused"])
+def test_deepspeeds_optimizers_follow_its_profile_and_halve_a_step_that_grows(packages, kind):
+    command = [sys.executable, "-m", "tests.deepspeed_optimizers", kind]
+    result = run(command, ROOT, **environment(packages))
+    lines = [line for line in result.stdout.splitlines() if line.startswith("{")]
+    assert follows(lines), result.stderr
+    assert not follows(lines, "deepspeed,raise_error_at_min_scale=true")
+    for seen in map(json.loads, lines):
+        scales = [seen["settings"]["init_scale"], *(scale for _, scale in seen["moves"])]
+        growths = sum(after > before for before, after in pairwise(scales))
+        assert seen["steps"].count(0.5) == growths > 0
+        assert seen["steps"].count(1) == seen["history"].count(".") - growths
+
+
+def test_the_verdict_names_what_deepspeed_does_beyond_its_schedule(plant):
+    assert "halves that step's gradients" in plant(profile="deepspeed", keyword="floor").verdict
 
 
 @contextmanager

@@ -130,6 +130,7 @@ class DeepSpeed(Profile):
         "Each overflow spends one of a budget that growth refills, and halves the scale once that "
         "is spent. The first growth after an overflow is one update late. The scale is a double."
     )
+    otherwise = "grows the scale before it unscales, which halves that step's gradients"
 
     def after_overflow(self, at: Position) -> Move:
         if at.spent + 1 < self.hysteresis:
