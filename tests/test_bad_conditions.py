@@ -1,6 +1,8 @@
 """Whatever goes wrong: one clear error, a failing status, and nothing left running."""
 
+import importlib.util
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -8,6 +10,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import closing, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -19,6 +22,7 @@ from tests.support import (
     copy_of_the_sources,
     edit,
     eventually,
+    java_command,
     processes_marked,
     run,
 )
@@ -132,3 +136,20 @@ def test_children_outside_its_group_end_with_a_child_that_we_close(hanging, tmp_
         eventually((tmp_path / "hanging.hangs").exists)
         assert len(processes_marked(mark)) == 4
     eventually(lambda: not processes_marked(mark), seconds=10)
+
+
+def test_a_libtorch_without_its_cuda_libraries_is_refused_with_the_one_that_it_lacks(tmp_path):
+    wheel = Path(importlib.util.find_spec("torch").origin).with_name("lib")
+    if not (wheel / "libtorch_cuda.so").exists():
+        pytest.skip("This torch needs no CUDA libraries.")
+    alone = shutil.copytree(wheel, tmp_path / "torch/lib", copy_function=os.symlink)
+    (alone / "libtorch.so").unlink()  # Java would follow this link back to the wheel
+    shutil.copy(wheel / "libtorch.so", alone)
+    (tmp_path / "Use.java").write_text(
+        """class Use { public static void main(String[] args) {
+          ampparity.training.Libtorch.use(java.nio.file.Path.of("torch/lib"));
+          org.bytedeco.pytorch.global.torch.ones(1); } }"""
+    )
+    *java, main = java_command("Use.java")
+    result = run([*java, f"-Dorg.bytedeco.javacpp.cachedir={tmp_path}/cache", main], tmp_path)
+    assert re.search(r"Cannot load .*libcupti.*folder nvidia", result.stderr), result.stderr

@@ -40,7 +40,8 @@ public final class Driver {
     if (Tensors.DEVICE.equals("cuda") && !torch.cuda_is_available()) {
       // Where the -gpu natives cannot be loaded, JavaCPP takes the CPU's without a word.
       throw new IllegalStateException(
-          "Java finds no GPU. Put CUDA 13, cuDNN 9 and NCCL on LD_LIBRARY_PATH, for the -gpu natives.");
+          "Java finds no GPU. For the -gpu natives, put CUDA 13 with CUPTI and cuFile, cuDNN 9 and"
+              + " NCCL 2 on LD_LIBRARY_PATH.");
     }
     this.port = port;
     offers = Offers.of(port);

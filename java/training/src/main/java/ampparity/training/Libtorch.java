@@ -21,8 +21,10 @@ public final class Libtorch {
   /**
    * Runs on the libtorch in this folder, in the place of Maven's. Call it first in {@code main}.
    *
-   * @param folder the {@code torch/lib} of a Python wheel that has the binding's version
-   * @throws IllegalArgumentException if it has no libtorch, or one of another version
+   * @param folder the {@code torch/lib} of a Python wheel that has the binding's version. That of a
+   *     CUDA wheel needs the folder {@code nvidia} beside {@code torch}, even on the CPU.
+   * @throws IllegalArgumentException if it has no libtorch, one of another version, or one that
+   *     cannot be loaded
    * @throws IllegalStateException if another libtorch is loaded already
    */
   public static synchronized void use(Path folder) {
@@ -47,7 +49,22 @@ public final class Libtorch {
       throw new IllegalStateException(
           "Another libtorch is loaded already. Call Libtorch.use before anything else of torch's.");
     }
+    load(absolute);
     chosen = absolute;
+  }
+
+  /** JavaCPP would hide the error, and go on to Maven's library. */
+  private static void load(Path folder) {
+    try {
+      System.load(folder.resolve(System.mapLibraryName("torch")).toString());
+    } catch (UnsatisfiedLinkError e) {
+      throw new IllegalArgumentException(
+          """
+          Cannot load %s. A CUDA wheel takes CUPTI, cuFile and its other CUDA libraries from the \
+          folder nvidia beside torch, even on the CPU. Keep that folder there, or use a CPU wheel."""
+              .formatted(e.getMessage()),
+          e);
+    }
   }
 
   /** The version that runs, such as 2.10.0. */
