@@ -129,7 +129,7 @@ def test_an_index_of_shards_loads_in_both_languages(tmp_path):
     saved, loaded = Mlp(32, 32, 0), Mlp(32, 32, 0)
     for name, tensor in saved.state_dict().items():
         safetensors.torch.save_file({name: tensor}, tmp_path / name)
-    index = tmp_path / "model.safetensors.index.json"
+    index = tmp_path / "model.safetensors.index.fp16.json"
     index.write_text(json.dumps({"weight_map": {name: name for name in saved.state_dict()}}))
     load_weights(index, loaded)
     assert torch.equal(loaded.head.weight, saved.head.weight)

@@ -32,7 +32,7 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
  */
 public final class Recorder implements AutoCloseable {
   private interface Destination {
-    Writer open(String header, String start) throws IOException;
+    TraceFile open(String header, String start) throws IOException;
   }
 
   private final Writer out;
@@ -71,7 +71,12 @@ public final class Recorder implements AutoCloseable {
   /** The same for any writer, which it then closes. */
   public Recorder(Writer out, Module model, List<?> optimizers, GradScaler scaler, long step)
       throws IOException {
-    this(model, optimizers, scaler, step, (header, start) -> out.append(header).append(start));
+    this(
+        model,
+        optimizers,
+        scaler,
+        step,
+        (header, start) -> new TraceFile(out.append(header).append(start), null));
   }
 
   private Recorder(
@@ -91,7 +96,9 @@ public final class Recorder implements AutoCloseable {
       Map<String, Object> start = state();
       addWeights(start);
       // The file comes last, so that a wrong argument leaves it as it was.
-      out = destination.open(TraceFile.textOf(header()), TraceFile.textOf(start));
+      TraceFile file = destination.open(TraceFile.textOf(header()), TraceFile.textOf(start));
+      out = file.out();
+      unsampled = file.unsampled();
     }
     out.flush();
   }

@@ -114,7 +114,7 @@ class RecorderTest {
   }
 
   @ParameterizedTest
-  @CsvSource({"4, 4, 1", "6, 4, 1", "4, 4, 3", "5, 4, 3", "3, 3, 3"})
+  @CsvSource({"4, 4, 1", "6, 4, 1", "4, 4, 3", "5, 4, 3", "3, 3, 3", "8, 8, 3"})
   void aResumedRunLeavesTheTraceOfOneThatNeverStopped(int stop, int resume, int every)
       throws IOException {
     String unbroken = traceOf(0, 8, every);
@@ -127,6 +127,8 @@ class RecorderTest {
     String unbroken = traceOf(0, 8, 1);
     String edited = "\uFEFF" + traceOf(0, 4, 1).replace("\n", "\r\n\r\n");
     Files.writeString(file, edited + "{\"step\":5,\"sca");
+    assertThat(traceOf(4, 8, 1)).isEqualTo(unbroken);
+    Files.writeString(file, traceOf(0, 4, 1).strip());
     assertThat(traceOf(4, 8, 1)).isEqualTo(unbroken);
   }
 
