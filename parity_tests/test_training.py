@@ -166,11 +166,14 @@ def test_an_exported_model_is_identical(train_own, precision):
     assert (0 < len(record.skipped_steps) < 6) == (precision == "fp16")
 
 
-def test_an_exported_model_resumes_from_javas_checkpoint_in_both_languages(train_own, tmp_path):
+def test_an_exported_model_and_its_scheduler_resume_from_either_language(train_own, tmp_path):
     train_own(SAMPLE).save_weights(tmp_path)
     whole = (tmp_path / "java.safetensors").read_bytes()
-    train_own(replace(SAMPLE, steps=7)).save_checkpoint(tmp_path / "checkpoint", "java")
-    resumed = train_own(replace(SAMPLE, resume=str(tmp_path / "checkpoint")))
-    assert_identical(resumed.record)
-    resumed.save_weights(tmp_path)
-    assert (tmp_path / "java.safetensors").read_bytes() == whole
+    first_part, writers = train_own(replace(SAMPLE, steps=7)), ("reference", "java")
+    for writer in writers:
+        first_part.save_checkpoint(tmp_path / writer, writer)
+    for writer in writers:
+        resumed = train_own(replace(SAMPLE, resume=str(tmp_path / writer)))
+        assert_identical(resumed.record)
+        resumed.save_weights(tmp_path)
+        assert (tmp_path / "java.safetensors").read_bytes() == whole

@@ -8,11 +8,13 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from parity_tests.runs.comparison import Comparison
+from parity_tests.runs.own_model import OwnModel, start_source
 from parity_tests.runs.sides import Plan, start_sides
 from python_ref.workloads.settings import Settings
 from tests.support import amp_parity, java_command, run
@@ -49,6 +51,26 @@ def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (3, Settings("gan", accumulate=2, clip=0.5, init_scale=2.0**18)),
+        (2, Settings("parity_tests.adapters.own.sample:build", clip=1.0, init_scale=2.0**17)),
+    ],
+    ids=["three ranks that accumulate", "an exported model"],
+)
+def test_ranks_with_batch_norm_equal_ddp_and_keep_no_pointers(size, settings):
+    with ExitStack() as stack:
+        plan = Plan(replace(settings, steps=20), ranks=size)
+        own = OwnModel(plan, start_source(stack), stack) if settings.is_own else None
+        record = Comparison(start_sides(size, stack), own.plan if own else plan, own).run()
+    assert record.verdict.startswith("PARITY"), record.verdict
+    assert record.skipped_steps
+    for side in ("java", "mixed"):
+        assert len({point.pointers for point in record.sides[side].history[10:]}) == 1
+
+
+@pytest.mark.long
 def test_each_rank_resumes_with_its_own_random_state_and_buffers(tmp_path):
     def ended(**settings):
         with ExitStack() as stack:
@@ -65,6 +87,9 @@ def test_each_rank_resumes_with_its_own_random_state_and_buffers(tmp_path):
     assert any(whole[key] != whole[key.removeprefix("rank.1.")] for key in whole)
     ended(steps=5)
     assert ended(steps=8, resume=str(tmp_path / "last")) == whole
+    alone = amp_parity("train", "gan", "--steps=12", "--resume=last", cwd=tmp_path)
+    assert alone.returncode == 2
+    assert "the number of ranks was 2, not 1" in alone.stderr
 
 
 def start_ranks(stack, folder, port, *arguments):

@@ -11,7 +11,6 @@ import java.util.Map;
 import java.util.Optional;
 import java.util.TreeMap;
 import java.util.UUID;
-import java.util.stream.Collectors;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.javacpp.SizeTPointer;
@@ -299,14 +298,17 @@ public final class DataParallel implements AutoCloseable {
     }
   }
 
-  /** The strides count too, since they decide where a gradient's values lie in a bucket. */
+  /** What decides the layout of a bucket counts too. */
   private static long fingerprintOf(List<Tensor> parameters) {
-    String described =
-        parameters.stream()
-            .map(p -> Summary.of(p).digest() + Arrays.toString(p.strides().vec().get()))
-            .collect(Collectors.joining());
-    return UUID.nameUUIDFromBytes(described.getBytes(StandardCharsets.UTF_8))
-        .getLeastSignificantBits();
+    StringBuilder described = new StringBuilder();
+    for (Tensor parameter : parameters) {
+      Summary summary = Summary.of(parameter);
+      String strides = Arrays.toString(parameter.strides().vec().get());
+      described.append(
+          List.of(summary.digest(), summary.shape(), strides, parameter.requires_grad()));
+    }
+    byte[] bytes = described.toString().getBytes(StandardCharsets.UTF_8);
+    return UUID.nameUUIDFromBytes(bytes).getLeastSignificantBits();
   }
 
   private static List<Tensor> trainable(List<Tensor> parameters) {

@@ -69,7 +69,7 @@ public final class Gradients {
   }
 
   /** Those that exist, each once. They are borrowed from the parameters. */
-  static List<Tensor> of(TensorVector parameters) {
+  private static List<Tensor> of(TensorVector parameters) {
     return NamedTensors.distinct(parameters).stream()
         .map(Tensor::grad)
         .filter(Tensor::defined)
