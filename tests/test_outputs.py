@@ -185,6 +185,14 @@ def test_a_function_refuses_a_foreign_file_and_another_kind(tmp_path, kind):
     assert file.read_bytes() != OURS[kind]
 
 
+@pytest.mark.parametrize("kind", ["checkpoint", "weights", "trace", "known"])
+def test_a_path_through_a_missing_folder_is_checked_where_it_ends(tmp_path, kind):
+    (file := tmp_path / "file").write_bytes(FOREIGN["notes"])
+    with pytest.raises((CheckpointError, CouldNotRun, OSError), match="would be lost"):
+        FUNCTIONS[kind](tmp_path / "new/../file")
+    assert file.read_bytes() == FOREIGN["notes"]
+
+
 def test_two_outputs_cannot_share_a_path(command):
     assert "named for two outputs" in command("check --json OUT --html ./OUT")
 

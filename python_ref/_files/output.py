@@ -46,7 +46,7 @@ class Output:
             if workshop is None:
                 yield self.path
                 return
-            target, draft = self._target, workshop / "file"
+            target, draft = self.target, workshop / "file"
             # The umask has had its say on the folder.
             mode = (target if target.is_file() else workshop).stat().st_mode & 0o666
             workshop.chmod(0o700)
@@ -57,15 +57,16 @@ class Output:
             draft.replace(target)
 
     def holds_earlier_output(self) -> bool:
-        return self.path.is_file() and self.kind.recognises(self.path)
+        return self.target.is_file() and self.kind.recognises(self.target)
 
     def is_among(self, files: Iterable[Path]) -> bool:
         """Links count, and so do files that are not there yet."""
-        return any(_is_same(self.path, other) for other in files)
+        return any(_is_same(self.target, other) for other in files)
 
     @property
-    def _target(self) -> Path:
-        return Path(os.path.realpath(self.path))  # so that a link stays a link
+    def target(self) -> Path:
+        """The file that is checked and replaced. A link to it stays a link."""
+        return Path(os.path.realpath(self.path))
 
     @contextmanager
     def _workshop(self) -> Iterator[Path | None]:
@@ -79,10 +80,10 @@ class Output:
                 return
             self._require_replaceable()
             saver = f"{os.getpid()}.{threading.get_native_id()}"
-            workshop = self._target.with_name(f"{self._target.name}.{saver}.partial")
+            workshop = self.target.with_name(f"{self.target.name}.{saver}.partial")
             workshop.mkdir(parents=True, exist_ok=True)
             try:
-                _remove_abandoned(self._target)
+                _remove_abandoned(self.target)
                 yield workshop
             finally:
                 shutil.rmtree(workshop, ignore_errors=True)
@@ -98,16 +99,16 @@ class Output:
         )
 
     def _require_replaceable(self) -> None:
-        if self.path.is_dir():
+        if (target := self.target).is_dir():
             raise OutputError(f"Cannot write {self.path}, which is a folder. Name a file.")
-        if not self.path.exists():
+        if not target.exists():
             return
-        if self.path.stat().st_size and not self.holds_earlier_output():
+        if target.stat().st_size and not self.holds_earlier_output():
             raise OutputError(
                 f"{self.path} is not {self.kind.name} that amp-parity wrote, and would be lost. "
                 "Choose another path, or delete it first."
             )
-        if not os.access(self.path, os.W_OK):
+        if not os.access(target, os.W_OK):
             raise OutputError(f"Cannot write {self.path}, which is read-only. Choose another path.")
 
 

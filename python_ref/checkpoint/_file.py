@@ -47,7 +47,7 @@ def write(output: Output, tensors: Mapping[str, torch.Tensor], metadata: Mapping
     """Whatever happens, the path has the old file or the new one."""
     try:
         with output.draft() as draft:
-            _keep_a_good_file(output.path, tensors)
+            _keep_a_good_file(output.target, tensors)
             marks = {**metadata, "writer": WRITER, "crc32": _BLANK}
             safetensors.torch.save_file(dict(_storable(tensors)), draft, marks)
             with draft.open("r+b") as stream:
