@@ -6,6 +6,7 @@ that has turned to inf or NaN. A load is exact, or it fails and changes nothing.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,11 @@ class Checkpoint:
             content.tensors |= _ranks.of_the_others(self._model, random)
         elif content.run.ranks > 1:
             content.run.only_rank = rank
-        if rank == 0 or not is_for_all:
-            content.write_checkpoint(Path(file), progress.labels)
+        write = partial(content.write_checkpoint, Path(file), progress.labels)
+        if not is_for_all:
+            write()
+        elif not _ranks.succeeds_on_rank_zero(write):
+            raise CheckpointError(f"{file} was not written. The error of rank 0 says why.")
 
     def load(
         self,

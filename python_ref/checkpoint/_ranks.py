@@ -1,7 +1,7 @@
 """What each rank of a data-parallel run has for itself: its random state and its buffers."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 import torch.distributed as distributed
@@ -35,6 +35,18 @@ def of_the_others(
         for other in range(1, len(rows)):
             gathered[f"rank.{other}.{name}"] = rows[other].view(tensor.dtype).view(tensor.shape)
     return gathered
+
+
+def succeeds_on_rank_zero(action: Callable[[], None]) -> bool:
+    """The others wait for the outcome, by the same exchange as Java's. Rank 0 raises its error."""
+    failures = torch.ones(1, dtype=torch.int64, device=_device_of_the_group())
+    try:
+        if distributed.get_rank() == 0:
+            action()
+        failures.zero_()
+    finally:
+        distributed.all_reduce(failures)
+    return not failures.item()
 
 
 def _device_of_the_group() -> str:

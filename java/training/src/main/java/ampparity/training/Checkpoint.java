@@ -105,9 +105,7 @@ public final class Checkpoint {
       Map<String, String> metadata = new HashMap<>(run.asMetadata());
       metadata.put("format", FileKind.CHECKPOINT.format);
       progress.labels().forEach((key, value) -> metadata.put(LABEL + key, value));
-      if (ranks.rank() == 0) {
-        SafetensorsWriter.write(file, tensors, metadata);
-      }
+      writeOnRankZero(file, tensors, metadata);
     }
   }
 
@@ -172,6 +170,23 @@ public final class Checkpoint {
       carried = rest;
       optimizers.forEach(optimizer -> optimizer.carried = rest);
       return progress;
+    }
+  }
+
+  /** The others wait for the outcome, so that none takes a refused save for done. */
+  private void writeOnRankZero(Path file, Map<String, Tensor> tensors, Map<String, String> metadata)
+      throws IOException {
+    boolean hasFailed = true;
+    try {
+      if (ranks.rank() == 0) {
+        SafetensorsWriter.write(file, tensors, metadata);
+      }
+      hasFailed = false;
+    } finally {
+      hasFailed = ranks.anySays(hasFailed);
+    }
+    if (hasFailed) {
+      throw new CheckpointException(file, "was not written. The error of rank 0 says why.");
     }
   }
 

@@ -227,6 +227,16 @@ public final class DataParallel implements AutoCloseable {
     return others;
   }
 
+  /** Tells whether any rank says so. A scope is open. */
+  boolean anySays(boolean own) {
+    if (size == 1) {
+      return own;
+    }
+    Tensor votes = Tensor.create(new long[] {own ? 1 : 0}, 1);
+    exchange(() -> gloo.allreduce(new TensorVector(votes))._wait());
+    return votes.item_long() > 0;
+  }
+
   @Override
   public void close() {
     if (equals(JOINED.get())) {

@@ -266,6 +266,21 @@ class ResumingTest {
   }
 
   @Test
+  void aSaveThatRankZeroIsRefusedFailsOnEveryRank() throws Exception {
+    Files.writeString(file, "years of work");
+    onTwoRanks(
+        ranks -> {
+          Training training = new Training();
+          Checkpoint checkpoint =
+              new Checkpoint(training.model, List.of(training.optimizer), training.scaler, ranks);
+          assertThatThrownBy(() -> checkpoint.save(file, START))
+              .hasMessageContaining(ranks.rank() == 0 ? "would be lost" : "rank 0 says why");
+          checkpoint.save(folder.resolve("free"), START);
+          assertThat(folder.resolve("free")).exists();
+        });
+  }
+
+  @Test
   void aRankResumesOnlyFromAFileThatHasItsRandomState() throws Exception {
     onTwoRanks(
         ranks -> new Training().checkpoint().save(folder.resolve("of" + ranks.rank()), START));
