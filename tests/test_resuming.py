@@ -5,6 +5,7 @@ import gc
 import inspect
 
 import pytest
+import safetensors.torch
 import torch
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
@@ -51,10 +52,10 @@ SCHEDULERS = {
 class Run:
     def __init__(
         self, seed, optimizer="Adam", scheduler="none", dtype=torch.float32,
-        layout=torch.contiguous_format, order=list, **options,
+        layout=torch.contiguous_format, order=list, sparse=False, **options,
     ):  # fmt: skip
         torch.manual_seed(seed)
-        if optimizer == "SparseAdam":
+        if sparse or optimizer == "SparseAdam":
             self.model, self.draw = nn.Embedding(5, 2, sparse=True), lambda: torch.randint(5, (3,))
         elif optimizer == "Muon":  # which takes only matrices
             self.model, self.draw = nn.Linear(3, 2, False), lambda: torch.randn(2, 3, dtype=dtype)
@@ -130,6 +131,14 @@ def test_any_run_resumes_exactly(file, optimizer, scheduler, dtype, layout, way,
 
 def test_channels_last_resumes_under_fused_adam(file):
     assert_resumes(file, 3, lambda seed: Run(seed, layout=torch.channels_last, fused=True))
+
+
+def test_a_sparse_velocity_resumes_from_the_tensors_that_java_reads(file):
+    assert_resumes(file, 3, lambda seed: Run(seed, "SGD", sparse=True))
+    assert {key for key in safetensors.torch.load_file(file) if "state" in key or "__" in key} == {
+        "optimizer.0.state.0.momentum_buffer.indices",
+        "optimizer.0.state.0.momentum_buffer.values",
+    }
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

@@ -19,6 +19,8 @@ from python_ref.checkpoint._file import CheckpointError
 
 VERSION = "2"
 LABEL = "label."
+# SGD makes a sparse one of sparse gradients. A dense copy would be summed in another order.
+VELOCITY = "momentum_buffer"
 SCALER_KEYS = {
     "scale": float,
     "growth_factor": float,
@@ -68,9 +70,14 @@ class Content:
         rest = {key: state_dict["state"][key] for key in state_dict["state"].keys() - set(keys)}
         for position, key in enumerate(keys):
             for name, value in state_dict["state"].get(key, {}).items():
+                slot = f"{prefix}state.{position}.{name}"
+                if name == VELOCITY and torch.is_tensor(value) and value.is_sparse:
+                    self.tensors[f"{slot}.indices"] = value._indices()
+                    self.tensors[f"{slot}.values"] = value._values()
+                    continue
                 if torch.is_tensor(value) or isinstance(value, int | float):
                     tensor = value if torch.is_tensor(value) else torch.tensor(float(value))
-                    self.tensors[f"{prefix}state.{position}.{name}"] = tensor
+                    self.tensors[slot] = tensor
                 if not torch.is_tensor(value) or value.layout != torch.strided:
                     rest.setdefault(position, {})[name] = value
         if rest or any(other_options) or state_dict.keys() - {"state", "param_groups"}:

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from python_ref.checkpoint import _run, _weights
+from python_ref.checkpoint._layout import VELOCITY
 from python_ref.checkpoint._plan import Keys, Plan, stripped
 
 _PREFIX = "optimizer."
@@ -132,11 +133,25 @@ def _plan_parameters(
         if (outside := f"{index}.parameter.{position}") in keys:
             values = plan.take(keys, _PREFIX, outside, parameter.shape)
             plan.changes.append(partial(parameter.detach().copy_, values))
-        names = _state_names(optimizer, options)
-        state = _state_of(plan, keys, f"{index}.state.{position}.", parameter, names)
+        prefix, names = f"{index}.state.{position}.", _state_names(optimizer, options)
+        state = _sparse_velocity(plan, keys, prefix, parameter)
+        state |= _state_of(plan, keys, prefix, parameter, names)
         if state := state | saved["state"].get(position, {}):
             saved["state"][position] = state
     plan.changes.append(partial(_load, optimizer, saved))
+
+
+def _sparse_velocity(plan: Plan, keys: Keys, prefix: str, parameter: Tensor) -> dict[str, Any]:
+    names = [f"{prefix}{VELOCITY}.{part}" for part in ("indices", "values")]
+    if not all(name in keys for name in names):
+        return {}
+    indices, values = (plan.stored[keys.pop(name)].clone() for name in names)
+    try:
+        velocity = torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=True)
+    except RuntimeError:
+        plan.note("misshapen", _PREFIX + prefix + VELOCITY)
+        return {}
+    return {VELOCITY: velocity}
 
 
 def _state_of(
@@ -181,7 +196,7 @@ def _copied(value: Any, parameter: Tensor) -> Any:
 
 def _state_names(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str] | None:
     """What a stepped parameter has, or None for a kind of optimizer that Java lacks."""
-    velocity = ["momentum_buffer"] * bool(group.get("momentum"))
+    velocity = [VELOCITY] if group.get("momentum") else []
     match optimizer if type(optimizer) in _IN_JAVA else None:
         case torch.optim.Adam():  # and AdamW
             return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
