@@ -14,6 +14,8 @@ from torch.optim import lr_scheduler
 import python_ref
 from parity_tests.runs.sides import wheel_libtorch
 from python_ref.checkpoint import Checkpoint, CheckpointError, Progress, save_weights
+from python_ref.workloads.settings import Settings
+from python_ref.workloads.trainer import Trainer
 from tests.models.small import given
 from tests.support import RELEASED, ROOT, amp_parity, java_command, run
 
@@ -225,6 +227,19 @@ def test_the_java_command_replaces_only_a_checkpoint_that_is_not_its_weights(tmp
     resumed = train("--resume=run", "--checkpoint=run")
     assert re.findall(r"^step (\d+)", resumed.stdout, re.M) == ["11"], resumed.stderr
     assert load_file(tmp_path / "run")["progress.step"] == 11
+
+
+def test_a_workload_resumes_only_with_the_flags_that_saved_it(tmp_path):
+    settings = Settings("mlp", "bf16", accumulate=2, clip=0.12345675, dropout=1e-4)
+    Trainer(settings, python_ref).save(file := str(tmp_path / "run"))
+    with pytest.raises(CheckpointError) as refusal:
+        Trainer(Settings("mlp", "fp32", resume=file), python_ref)
+    java = [*java_command(), "mlp", "--steps=1", "--resume=run"]
+    for complaint in (str(refusal.value), run([*java, "--precision=fp32"], tmp_path).stderr):
+        for name in ("precision", "accumulate", "clip", "dropout"):
+            assert f"{name} is {settings.labels[name]}, not" in complaint
+    flags = ["--precision=bf16", "--accumulate=2", "--clip=0.12345675", "--dropout=1e-4"]
+    assert run([*java, *flags], tmp_path).returncode == 0
 
 
 def with_tensor_betas_and_one_cycle():

@@ -85,7 +85,7 @@ def plan_generators(plan: Plan, generators: Mapping[str, torch.Generator]) -> No
 
 
 def require_the_same_ranks(plan: Plan, rank: int, size: int) -> None:
-    fix = "To go on with other random numbers, load with any_ranks=True"
+    fix = "Resume on the same ranks, or for other random numbers, load with any_ranks=True"
     if plan.run.ranks not in (None, size):
         plan.note("other settings", f"the number of ranks was {plan.run.ranks}, not {size}. {fix}")
     elif plan.run.only_rank not in (None, rank):

@@ -1,5 +1,6 @@
 """What a run is. This imports no torch, so that the runner can use it too."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -46,7 +47,14 @@ class Settings:
     @property
     def labels(self) -> dict[str, str]:
         """What a checkpoint must share with the run that resumes it."""
-        return {"workload": self.workload, "size": self.size, "seed": str(self.seed)}
+        words = ("workload", "size", "seed", "precision", "accumulate")
+        numbers = {"clip": _label_of(self.clip), "dropout": _label_of(self.dropout)}
+        return {name: str(getattr(self, name)) for name in words} | numbers
 
     def dropout_or(self, default: float) -> float:
         return default if self.dropout is None else self.dropout
+
+
+def _label_of(number: float | None) -> str:
+    """Settings.java writes the same text."""
+    return "not set" if number in (None, math.inf) else f"{number:.6e}"

@@ -27,7 +27,7 @@ public class Recipes {
     Tensor inputs = torch.randn(256, 4);
     Batch data = new Batch(inputs, inputs.narrow(1, 0, 1));
 
-    GradScaler scaler = GradScaler.builder().minScale(1).maxConsecutiveSkips(50).build();
+    GradScaler scaler = GradScaler.builder().build();
     try (Adam adam = new Adam(body.parameters(), 0.02, Adam.Options.adamW());
         Sgd sgd = new Sgd(head.parameters(), 0.05);
         ShuffledBatches source = new ShuffledBatches(data, 16, 0)) {

@@ -74,7 +74,7 @@ final class Restoration {
   }
 
   static void requireTheSameRanks(Plan plan, int rank, int size) {
-    String fix = "To go on with other random numbers, use Checkpoint.loadOnAnyRanks";
+    String fix = "Resume on the same ranks, or for other random numbers, use loadOnAnyRanks";
     Integer ranks = plan.run.ranks();
     Integer only = plan.run.onlyRank();
     if (ranks != null && ranks != size) {

@@ -1,6 +1,9 @@
 package ampparity.workloads;
 
 import ampparity.training.Precision;
+import java.math.BigDecimal;
+import java.math.MathContext;
+import java.math.RoundingMode;
 import java.nio.file.Path;
 import java.util.Locale;
 import java.util.Map;
@@ -159,8 +162,25 @@ final class Settings {
   }
 
   /** What a checkpoint must share with the run that resumes it. */
-  Map<String, String> labels() {
-    return Map.of("workload", workload(), "size", lower(size), "seed", Long.toString(seed));
+  Map<String, String> labels(Precision chosen) {
+    return Map.of(
+        "workload", workload(),
+        "size", lower(size),
+        "seed", Long.toString(seed),
+        "precision", lower(chosen),
+        "accumulate", Integer.toString(accumulate),
+        "clip", labelOf(clip),
+        "dropout", labelOf(dropout));
+  }
+
+  /** python_ref/workloads/settings.py writes the same text. */
+  private static String labelOf(Double number) {
+    if (number == null || number.isInfinite()) {
+      return "not set";
+    }
+    // The formatter alone would round a tie otherwise than Python.
+    MathContext digits = new MathContext(7, RoundingMode.HALF_EVEN);
+    return String.format(Locale.ROOT, "%.6e", new BigDecimal(number).round(digits).doubleValue());
   }
 
   static String lower(Enum<?> value) {

@@ -65,7 +65,7 @@ class Trainer implements AutoCloseable {
       Checkpoint.loadWeights(settings.weights, workload.model());
     }
     if (settings.resume != null) {
-      Checkpoint.Progress progress = checkpoint.load(settings.resume, settings.labels());
+      Checkpoint.Progress progress = checkpoint.load(settings.resume, settings.labels(precision));
       step = progress.step();
       position = progress.position();
     }
@@ -133,7 +133,7 @@ class Trainer implements AutoCloseable {
 
   /** Every rank calls it. */
   void save(Path file) throws IOException {
-    checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels()));
+    checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels(precision)));
   }
 
   /** The test bed overrides this, to see each rank's own gradients. */
