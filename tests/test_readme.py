@@ -85,7 +85,7 @@ def test_the_guides_groups_and_checkpoint_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")],
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/*.md")],
     ids=lambda page: str(page.relative_to(ROOT)),
 )  # fmt: skip
 def test_every_link_leads_somewhere(page):
