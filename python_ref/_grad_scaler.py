@@ -190,10 +190,13 @@ class GradScaler:
         scale = _as_tensor(self._state.scale, self._device)
         optimizer.grad_scale = scale * (1 if own is None else own) if is_scaled else own
         optimizer.found_inf = _as_tensor(overflow, self._device)
+        unstarted = _without_velocity(optimizer) if overflow and self._state.guarded else []
         try:
             return optimizer.step(*args, **kwargs)
         finally:
             del optimizer.grad_scale, optimizer.found_inf
+            for parameter in unstarted:
+                optimizer.state.pop(parameter, None)
 
     def _set_guarded(self, guarded: bool) -> bool:
         """The test bed holds a user's scaler to torch with this. Returns what it was before."""
@@ -242,6 +245,14 @@ def _loosely_held(optimizer: object) -> Callable[[], object]:
         return weakref.ref(optimizer)
     except TypeError:
         return lambda: optimizer
+
+
+def _without_velocity(optimizer: Optimizer) -> list[torch.Tensor]:
+    """If fused SGD skips its first step, it keeps a velocity of uninitialised memory for these."""
+    if not isinstance(optimizer, torch.optim.SGD):
+        return []
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    return [p for p in parameters if not optimizer.state.get(p)]
 
 
 def _stored(gradient: torch.Tensor) -> torch.Tensor:

@@ -105,6 +105,15 @@ def test_the_guard_skips_a_step_whose_gradients_overflow_only_when_unscaled(is_f
             run.scaler.update()
 
 
+def test_fused_sgd_that_skips_its_first_step_trains_on_no_uninitialised_velocity(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, math.nan))
+    for guarded, weight in [(True, 1 - 0.5 - 0.75), (False, math.nan)]:
+        run = Run(guarded=guarded)
+        run.optimizer = torch.optim.SGD(run.model.parameters(), 0.5, 0.5, fused=True)
+        run.scales(INF, 1, INF, 1)
+        assert repr(run.model["w"].item()) == repr(weight)
+
+
 def test_skips_are_reported_counted_and_restored():
     run = Run()
     run.step(INF)
