@@ -105,13 +105,21 @@ class Recorder:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())
         return {"step": self._step, "scale": number(scale), "random": digest(torch.get_rng_state())}
 
+    def _parameters(self) -> dict[str, torch.Tensor]:
+        """An optimizer may also train what is not in the model, such as a loss's temperature."""
+        named: dict[str, torch.Tensor] = dict(self._model.named_parameters())
+        known = set(named.values())
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        outside = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
+        return named | {f"outside the model #{n}": p for n, p in enumerate(outside, 1)}
+
     def _gradients(self) -> dict[str, Any]:
-        found = ((name, p.grad) for name, p in self._model.named_parameters())
+        found = ((name, p.grad) for name, p in self._parameters().items())
         return {"gradients": {name: summary(g) for name, g in found if g is not None}}
 
     def _weights(self) -> dict[str, Any]:
         return {
-            "parameters": {name: summary(t) for name, t in self._model.named_parameters()},
+            "parameters": {name: summary(t) for name, t in self._parameters().items()},
             "buffers": {name: summary(t) for name, t in self._model.named_buffers()},
         }
 

@@ -125,6 +125,7 @@ def trained(steps=10, drift=0.0):
     [
         ({"nan": ALL[1:]}, "not finite in the last 9 steps"),
         ({"nan": [9, 10]}, "not finite in the last 2 steps"),
+        ({"nan": ALL[1:9]}, "not finite in 8 of 10 steps"),
         ({"nan_weight": [10]}, "NaN or a new inf in 1.bias"),
         ({"nan_buffer": [2]}, "NaN or a new inf in mean"),
         ({"inf_buffer": [2]}, "NaN or a new inf in mean"),
@@ -133,8 +134,8 @@ def trained(steps=10, drift=0.0):
         ({"rest": ALL}, "no weight ever moved"),
         ({"rest": ALL[4:]}, "no weight moved in the last 6 of 10 steps"),
         ({"overflow": ALL[4:]}, "no weight moved in the last 6 of 10 steps"),
-        ({"clear_early": ALL}, "no gradient other than 0"),
-        ({"zero_early": ALL}, "no gradient other than 0"),
+        ({"clear_early": ALL}, "no finite gradient other than 0"),
+        ({"zero_early": ALL}, "no finite gradient other than 0"),
     ],
 )
 def test_equal_runs_that_are_ruined_or_stand_still_are_no_pass(events, words):
@@ -160,8 +161,21 @@ def test_honest_runs_pass(events):
         assert found.exit_status == 0, found.verdict
 
 
-def test_a_stall_between_two_samples_is_seen():
-    assert "no weight moved in the last 8" in compared({"overflow": ALL[2:]}, every=10).verdict
+@pytest.mark.parametrize("event", ["overflow", "rest"])
+def test_a_stall_between_two_samples_is_seen(event):
+    assert "no weight moved in the last 8" in compared({event: ALL[2:]}, every=10).verdict
+
+
+def test_gradients_that_were_sampled_only_in_skipped_steps_show_nothing():
+    assert "no finite gradient" in compared({"nan": [5, 10]}, every=5).verdict
+
+
+def test_a_parameter_that_only_the_optimizer_has_is_compared():
+    for name, temperature in {"a": 1.0, "b": 2.0}.items():
+        (loop := Loop()).optimizer.add_param_group({"params": [torch.tensor(temperature)]})
+        loop.run(Path(name))
+    found = Traces(Path("a"), Path("b"))
+    assert (found.exit_status, "outside the model #1" in found.verdict) == (1, True)
 
 
 def test_runs_that_part_after_the_last_sample_differ():

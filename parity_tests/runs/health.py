@@ -10,7 +10,8 @@ class Health:
     """Follows one run, in memory that does not grow with its length."""
 
     def __init__(self) -> None:
-        self._steps = self._last_taken = self._last_moved = self._bad_losses_in_a_row = 0
+        self._steps = self._last_taken = self._last_moved = 0
+        self._bad_losses = self._bad_losses_in_a_row = 0
         self._has_stepped: list[bool] = []  # each optimizer, on a finite loss
         self._has_gradients = False
         self._parameters: Tensors = {}
@@ -20,14 +21,15 @@ class Health:
     def note_step(self, step: Step) -> None:
         self._steps += 1
         if step.losses:
+            self._bad_losses += not step.is_finite
             self._bad_losses_in_a_row = 0 if step.is_finite else self._bad_losses_in_a_row + 1
         skipped = step.skipped or [False]
         self._has_stepped += [False] * (len(skipped) - len(self._has_stepped))
         for index, was_skipped in enumerate(skipped):
             self._has_stepped[index] |= step.is_finite and not was_skipped
-        if not all(skipped):
+        if not all(skipped) and (not step.rates or any(step.rates)):
             self._last_taken = self._steps
-        self._has_gradients |= any(gradient.norm for gradient in (step.gradients or {}).values())
+        self._has_gradients |= any(0 < g.norm < math.inf for g in (step.gradients or {}).values())
         self.note_weights(step)
 
     def note_weights(self, step: Step) -> None:
@@ -79,10 +81,15 @@ class Health:
                 f"no weight moved in the last {still:,} of {count(self._steps, 'step')}. "
                 "Look at the skips and the learning rate, or stop before those steps"
             )
+        if self._bad_losses > self._steps / 2:
+            return (
+                f"the loss is not finite in {self._bad_losses:,} of {count(self._steps, 'step')}, "
+                "which would hide a difference. Mend the loss"
+            )
         if not self._has_gradients:
             return (
-                "no gradient other than 0 was recorded. Record before the gradients are cleared, "
-                "and sample at least one step"
+                "no finite gradient other than 0 was recorded. Record before the gradients are "
+                "cleared, and sample at least one step that is not skipped"
             )
         return None
 

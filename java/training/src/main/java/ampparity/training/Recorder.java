@@ -41,6 +41,7 @@ public final class Recorder implements AutoCloseable {
   private final GradScaler scaler;
   private final Map<String, Summary> inputs = new LinkedHashMap<>();
   private final Map<String, Summary> noted = new LinkedHashMap<>();
+  private final OutsideParameters outside = new OutsideParameters();
   private List<Long> regions = regionsOpened();
   private long step;
   private int every = 1;
@@ -94,6 +95,7 @@ public final class Recorder implements AutoCloseable {
     this.step = step;
     try (PointerScope scope = new PointerScope()) {
       Map<String, Object> start = state();
+      findOutsideParameters();
       addWeights(start);
       // The file comes last, so that a wrong argument leaves it as it was.
       TraceFile file = destination.open(TraceFile.textOf(header()), TraceFile.textOf(start));
@@ -150,6 +152,7 @@ public final class Recorder implements AutoCloseable {
       line.put("tensors", new LinkedHashMap<>(noted));
       unsampled = step % every == 0 ? null : line;
       if (unsampled == null) {
+        findOutsideParameters();
         line.put("gradients", gradients());
         addWeights(line);
       }
@@ -168,6 +171,7 @@ public final class Recorder implements AutoCloseable {
     Map<String, Object> line = unsampled;
     unsampled = null;
     try (out;
+        outside;
         PointerScope scope = new PointerScope()) {
       if (line != null && !model.isNull() && optimizers.stream().noneMatch(Watched::isAhead)) {
         Map<String, Summary> gradients = gradients();
@@ -205,12 +209,22 @@ public final class Recorder implements AutoCloseable {
   }
 
   private void addWeights(Map<String, Object> line) {
-    line.put("parameters", summaries(NamedTensors.parametersOf(model)));
+    line.put("parameters", summaries(parameters()));
     line.put("buffers", summaries(NamedTensors.buffersOf(model)));
   }
 
+  private void findOutsideParameters() {
+    outside.findIn(optimizers.stream().map(watched -> watched.optimizer).toList(), model);
+  }
+
+  private Map<String, Tensor> parameters() {
+    Map<String, Tensor> named = NamedTensors.parametersOf(model);
+    named.putAll(outside.named());
+    return named;
+  }
+
   private Map<String, Summary> gradients() {
-    Map<String, Tensor> tensors = NamedTensors.parametersOf(model);
+    Map<String, Tensor> tensors = parameters();
     tensors.replaceAll((name, parameter) -> parameter.grad());
     return summaries(tensors);
   }

@@ -16,7 +16,10 @@ import java.util.Map;
 import org.assertj.core.api.ThrowableAssert.ThrowingCallable;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
+import org.bytedeco.pytorch.SGD;
+import org.bytedeco.pytorch.SGDOptions;
 import org.bytedeco.pytorch.Tensor;
+import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.junit.jupiter.api.AfterEach;
@@ -44,6 +47,20 @@ class RecorderTest {
   void close() {
     optimizer.close();
     scope.close();
+  }
+
+  @Test
+  void aParameterThatOnlyAnOptimizerHasIsRecordedEvenIfThatClosesFirst() throws IOException {
+    TensorVector temperature = new TensorVector(torch.ones(1));
+    Sgd ours = new Sgd(temperature, 0.1);
+    SGD stock = new SGD(new TensorVector(model.weight(), torch.ones(2)), new SGDOptions(1));
+    try (Recorder recorder = new Recorder(file, model, List.of(ours, stock), scaler).every(9);
+        ours) {
+      recorder.record(1.0);
+    }
+    assertThat(Files.readAllLines(file).get(3))
+        .contains("outside the model #1", "outside the model #2")
+        .doesNotContain("#3");
   }
 
   /** As loading a checkpoint of that step would. */
