@@ -157,6 +157,21 @@ def test_a_scaler_in_the_optimizers_dict_is_taken_and_averages_are_asked_about(t
     assert resumed.state() == saved.state()
 
 
+@pytest.mark.parametrize(
+    ("counts", "step"),
+    [
+        ({"config": {"steps": 9000}, "global_step": 3}, 3),
+        ({"steps": 9000, "state": {"step": 1}, "global_step": 3}, 3),
+        ({"args": {"iter": 9000}, "meta": {"iter": 3}}, 3),
+        ({"config": {"steps": 9000}}, 0),
+    ],
+)
+def test_a_limit_is_not_taken_for_the_step(tmp_path, file, counts, step):
+    torch.save(counts | parts_of(run := Run()), tmp_path / "in.pth")
+    convert(tmp_path / "in.pth", file)
+    assert run.checkpoint.load(file).step == step
+
+
 def test_a_converted_optimizer_of_another_class_is_refused(tmp_path, file):
     run = Run()
     plain = torch.optim.SGD(run.model.parameters())

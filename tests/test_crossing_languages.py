@@ -183,6 +183,8 @@ def test_a_scheduler_that_java_has_overtaken_is_refused_or_replayed(files, suffi
     file = files["decaying"].with_suffix(suffix)
     with pytest.raises(CheckpointError, match="Java has trained on"):
         Run(SCHEDULED["decaying"]).checkpoint.load(file)
+    with pytest.raises(CheckpointError, match=r"the schedulers were torch\.optim\.ExponentialLR"):
+        Run(SCHEDULED["passing"]).checkpoint.load(file, replay_schedulers=True)
     assert_ends_as_if_unbroken(SCHEDULED["decaying"], file, replay_schedulers=True)
 
 

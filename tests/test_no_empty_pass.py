@@ -49,7 +49,8 @@ def test_saved_keys_beyond_torchs_are_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     report = check(Port.python("more"), keyword=FLOOR[1])
     assert report.verdict.startswith("PARITY")
-    assert "its autocast is torch's own class; not compared: the saved budget" in report.verdict
+    assert "its autocast is torch's own class; not compared: the guard," in report.verdict
+    assert "not compared: the saved budget" in report.verdict
 
 
 def test_a_port_that_cannot_try_its_own_defaults_says_so():

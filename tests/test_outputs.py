@@ -243,6 +243,15 @@ def test_a_spoilt_run_never_replaces_a_good_save(tmp_path, part, value):
         assert (tmp_path / name).read_bytes() == good
 
 
+@pytest.mark.parametrize("wrapper", ["module", "_orig_mod"])
+def test_a_wrapper_does_not_make_inf_look_like_another_models_mask(tmp_path, wrapper):
+    save_weights(file := tmp_path / "weights", model := nn.Linear(1, 1))
+    nn.init.constant_(model.bias, -torch.inf)
+    with pytest.raises(CheckpointError, match="kept as it was"):
+        save_weights(file, nn.ModuleDict({wrapper: model}))
+    save_weights(file, nn.ModuleDict({"another": model}))
+
+
 def test_a_spoilt_run_can_be_saved_elsewhere_and_hears_of_it(tmp_path):
     nn.init.constant_((model := nn.Linear(1, 1)).bias, torch.nan)
     with pytest.warns(UserWarning, match="saved with NaN in bias"):

@@ -210,6 +210,8 @@ def test_a_load_into_any_other_run_is_exact_or_refused(file, random):
         ({"optimizer": "AdamW"}, {}, "was a torch.optim.AdamW, not a torch.optim.Adam"),
         ({"fused": True}, {}, "had fused=True, not False"),
         ({}, {"order": swapped}, "another order: 1.weight where this one has 1.bias"),
+        ({}, {"order": in_two_groups}, "had 1 parameter groups, not 2"),
+        ({}, {"dtype": torch.bfloat16}, "0.weight was torch.float32, not torch.bfloat16"),
         ({"scheduler": "step"}, {}, "needs the run's schedulers, which were torch.optim.StepLR"),
         ({}, {"scheduler": "step"}, "schedulers: it has 0 of 1"),
         ({"scheduler": "step"}, {"scheduler": "cosine"}, "scheduler 0 was torch.optim.StepLR"),
@@ -253,6 +255,37 @@ def test_a_scheduler_that_the_file_lacks_is_replayed_if_its_steps_decide_it(file
     else:
         second.checkpoint().load(file, replay_schedulers=True)
         assert second.train(STEPS - 4) == whole
+        with pytest.raises(CheckpointError, match="past step 4 already"):
+            second.checkpoint().load(file, replay_schedulers=True)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """It keeps float32 state for parameters of any dtype, and has an option that is code."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], {"blend": lambda old, new: old + new / 3})
+        self.inner = inner
+
+    @torch.no_grad()
+    def step(self, closure):
+        self.inner.step(closure)
+        for parameter in (group := self.param_groups[0])["params"]:
+            state = self.state[parameter]
+            state["sum"] = group["blend"](state.get("sum", 0), parameter.float())
+            parameter += state["sum"] % 2**-10 * 2**6
+
+
+def test_a_users_own_optimizer_resumes_and_so_does_the_one_inside_it(file):
+    def make(seed):
+        run = Run(seed, dtype=torch.bfloat16)
+        run.optimizer = Wrapper(run.optimizer)
+        run.checkpoint = lambda: Checkpoint(run.model, [run.optimizer.inner, run.optimizer])
+        return run
+
+    assert_resumes(file, 3, make)
+    (run := make(0)).train(1)
+    with pytest.raises(CheckpointError, match="wraps another"):
+        Checkpoint(run.model, [run.optimizer]).save(file, Progress())
 
 
 def test_a_parameter_outside_the_model_is_restored(file):

@@ -140,7 +140,7 @@ def test_train_loses_no_weights(tmp_path, monkeypatch, given, words):
         (["resnet"], "transformer"),
         (["mlp", "--precision=fp8"], "bf16"),
         (["mlp", "--device=tpu"], "cuda"),
-        (["mlp", "--save=/dev/null/folder"], "Cannot write"),
+        (["mlp", "--save=/dev/null/folder"], "choose another path"),
     ],
 )
 def test_bad_input_is_refused_before_training(tmp_path, arguments, words):

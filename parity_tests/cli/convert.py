@@ -31,4 +31,4 @@ def convert(
     if left_out:
         print(printable(f"Left out: {', '.join(left_out)}"))
     if lacking:
-        print(f"Not in the input, and so not restored by a resume: {', '.join(lacking)}")
+        print(f"A resume starts these afresh: {', '.join(lacking)}")

@@ -58,6 +58,11 @@ class Checkpoint:
     def save(self, file: str | Path, progress: Progress) -> None:
         """Call it after `scaler.update()`."""
         self._require_all_schedulers()
+        if _optimizers.has_one_left_out(self._optimizers):
+            raise CheckpointError(
+                "An optimizer wraps another, whose state it does not save, so a resumed run would "
+                "differ. Write Checkpoint(model, [inner, wrapper])."
+            )
         content = _content_of(self._model, Path(file), "model.")
         self._add_optimizers(content)
         content.run.schedulers = [
@@ -104,7 +109,7 @@ class Checkpoint:
             progress = Progress(*_restoration.plan_progress(plan, labels))
             if not any_ranks:
                 _restoration.require_the_same_ranks(plan, rank, size)
-            _restoration.plan_weights(plan, self._model)
+            _restoration.plan_weights(plan, self._model, is_resumed=True)
             _optimizers.plan_optimizers(plan, self._optimizers, self._model)
             replay_to = progress.step if replay_schedulers else None
             _schedulers.plan_schedulers(plan, self._schedulers, self._optimizers, replay_to)

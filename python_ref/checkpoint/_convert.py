@@ -18,7 +18,9 @@ from python_ref.checkpoint._file import CheckpointError
 _MODEL_NAMES = re.compile(
     r"(models?|nets?|network|module|weights|params)?_?(state)?_?(dicts?)?", re.I
 )
-_STEP_NAMES = ("step", "global_step", "iteration", "iter", "iter_num", "steps")
+# The surest first. Among a run's settings, such a name is that of a limit.
+_STEP_NAMES = ("global_step", "step", "iteration", "iter", "iter_num", "steps")
+_SETTINGS_NAMES = re.compile(r"conf|cfg|args|hparams|hyper|options|settings", re.I)
 _AVERAGE_NAMES = re.compile(r"(?<![a-z])(ema|swa|avg|average)", re.I)
 _COUNTS = (["steps"], ["n_averaged"])
 _MOST_DEPTH = 16
@@ -50,7 +52,7 @@ def convert(source: Path, target: Path, model_key: str = "") -> Conversion:
     """Every part of the input is taken or listed. `model_key` says which is the model."""
     with ExitStack() as stack:
         found, inert = _of_a_trainer(source, stack) if source.is_dir() else _pickles.load(source)
-        parts = list(_parts_of(found, ()))
+        parts = _with_one_step(list(_parts_of(found, ())))
         if not (models := _models_among(parts, model_key)):
             raise CheckpointError(f"{source} {_without_a_model(found, parts, inert)}")
         if not model_key:
@@ -126,11 +128,19 @@ def _parts_of(value: Any, path: tuple[str, ...]) -> Iterator[_Part]:
     yield from inner if has_parts else [_Part(path, kind, value)]
 
 
+def _with_one_step(parts: list[_Part]) -> list[_Part]:
+    """The outermost count is the run's. The others will be listed as left out."""
+    steps = [part.path for part in parts if part.kind == "progress.step"]
+    steps.sort(key=lambda path: (len(path), _STEP_NAMES.index(path[-1])))
+    return [part._replace(kind=None) if part.path in steps[1:] else part for part in parts]
+
+
 def _kind_of(value: Any, path: tuple[str, ...]) -> str | None:
     if not isinstance(value, Mapping):
         if path[-2:] == ("rng_state", "cpu") and torch.is_tensor(value):
             return "random.cpu"
-        return "progress.step" if type(value) is int and path and path[-1] in _STEP_NAMES else None
+        is_step = type(value) is int and path and path[-1] in _STEP_NAMES
+        return "progress.step" if is_step and not _SETTINGS_NAMES.search(".".join(path)) else None
     for kind, keys in (*_KEYS.items(), ("scheduler", ["_last_lr"])):
         if all(key in value for key in keys):
             return kind

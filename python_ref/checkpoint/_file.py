@@ -168,7 +168,9 @@ def _spoilt_since(file: Path, odd: Mapping[str, set[str]]) -> list[str]:
         with _open(file) as handle:
             old = Stored(file, [handle])
             inner = _tensors_in(old[EXTRAS]) if EXTRAS in old.keys else {}
-            return _spoilage.newly_spoilt(odd, lambda n: old[n] if n in old.keys else inner.get(n))
+            return _spoilage.newly_spoilt(
+                odd, [*old.keys, *inner], lambda name: inner[name] if name in inner else old[name]
+            )
     except (CheckpointError, FileNotFoundError):  # there is no good file to keep
         return []
 

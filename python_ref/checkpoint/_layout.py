@@ -21,6 +21,7 @@ VERSION = "2"
 LABEL = "label."
 # SGD makes a sparse one of sparse gradients. A dense copy would be summed in another order.
 VELOCITY = "momentum_buffer"
+_NEEDS_CODE = (pickle.PickleError, AttributeError, TypeError)
 SCALER_KEYS = {
     "scale": float,
     "growth_factor": float,
@@ -64,7 +65,9 @@ class Content:
             if type(options.get("lr")) in (int, float):
                 del options["lr"]
             described.groups.append(_run.Group(names[position] if names else None, options))
-            other_options.append({n: group[n] for n in options if options[n] == _run.IN_EXTRAS})
+            # An option that is code, such as a function, stays the one that the program gives.
+            unusual = (name for name in options if options[name] == _run.IN_EXTRAS)
+            other_options.append({name: group[name] for name in unusual if _is_data(group[name])})
         # By position, since old versions of torch numbered parameters by their address.
         keys = [key for group in groups for key in group["params"]]
         rest = {key: state_dict["state"][key] for key in state_dict["state"].keys() - set(keys)}
@@ -107,13 +110,25 @@ class Content:
 
     def _packed_extras(self, file: Path) -> torch.Tensor:
         try:
-            plain = tree_map_only(numpy.generic, lambda value: value.item(), self._extras)
-            torch.save(plain, stream := io.BytesIO())
-            _file.read_extras(packed := torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
-        except (pickle.PickleError, AttributeError, TypeError) as error:
+            return _packed(self._extras)
+        except _NEEDS_CODE as error:
             what = re.search(r"GLOBAL (\S+)|$", str(error))
             raise CheckpointError(
                 f"{file} was not written, since it could not be loaded without running code "
                 f"({(what and what[1]) or error}). Keep only tensors and plain values in it."
             ) from None
-        return packed
+
+
+def _packed(value: Any) -> torch.Tensor:
+    plain = tree_map_only(numpy.generic, lambda number: number.item(), value)
+    torch.save(plain, stream := io.BytesIO())
+    _file.read_extras(packed := torch.frombuffer(stream.getbuffer(), dtype=torch.uint8))
+    return packed
+
+
+def _is_data(value: Any) -> bool:
+    try:
+        _packed(value)
+    except _NEEDS_CODE:
+        return False
+    return True

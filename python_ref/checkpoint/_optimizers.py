@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from python_ref.checkpoint import _run, _weights
 from python_ref.checkpoint._layout import VELOCITY
@@ -35,6 +36,14 @@ def kind_of(optimizer: Optimizer) -> str:
     if type(optimizer) is torch.optim.Adam and all(g["decoupled_weight_decay"] for g in groups):
         return "torch.optim.AdamW"
     return _run.class_name(optimizer)
+
+
+def has_one_left_out(optimizers: Sequence[Optimizer]) -> bool:
+    """A wrapper such as SAM's may hold an optimizer whose state its own state dict lacks."""
+    saved = {id(leaf) for optimizer in optimizers for leaf in tree_leaves(optimizer.state_dict())}
+    held = (part for optimizer in optimizers for part in vars(optimizer).values())
+    states = [list(inner.state.values()) for inner in held if isinstance(inner, Optimizer)]
+    return any(torch.is_tensor(leaf) and id(leaf) not in saved for leaf in tree_leaves(states))
 
 
 def plan_optimizers(plan: Plan, optimizers: Sequence[Optimizer], model: torch.nn.Module) -> None:
@@ -109,6 +118,8 @@ def _in_options(groups: list[dict[str, Any]], saved: list[dict[str, Any]], is_na
 def _in_order(
     optimizer: Optimizer, described: _run.Optimizer, names: dict[Tensor, list[str]]
 ) -> str:
+    if len(described.groups) not in (0, len(optimizer.param_groups)):
+        return f"had {len(described.groups)} parameter groups, not {len(optimizer.param_groups)}"
     for position, (group, saved) in enumerate(
         zip(optimizer.param_groups, described.groups, strict=False)
     ):
@@ -174,15 +185,12 @@ def _load(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     for parameter, state in zip(parameters, states, strict=True):
         state |= {name: _copied(value, parameter) for name, value in state.items()}
     optimizer.load_state_dict(state_dict)
-    # It has cast all state to the parameter's dtype, though some keep their numbers in float32.
+    # It has cast all but the step to the parameter's dtype, though an optimizer may keep float32.
     for parameter, state in zip(parameters, states, strict=True):
-        for name in state.keys() & {"mu_product", "eta", "mu"}:
-            loaded = optimizer.state[parameter]
-            loaded[name] = (
-                state[name].to(loaded[name].device)
-                if torch.is_tensor(state[name])
-                else loaded[name]
-            )
+        for name, value in state.items():
+            loaded = optimizer.state[parameter].get(name)
+            if name != "step" and torch.is_tensor(value) and torch.is_tensor(loaded):
+                optimizer.state[parameter][name] = value.to(loaded.device)
 
 
 def _copied(value: Any, parameter: Tensor) -> Any:

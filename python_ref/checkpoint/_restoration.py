@@ -27,7 +27,8 @@ def plan_progress(plan: Plan, expected: Mapping[str, str]) -> tuple[int, int, di
     return plan.count("progress.step"), plan.count("progress.position"), labels
 
 
-def plan_weights(plan: Plan, model: torch.nn.Module) -> None:
+def plan_weights(plan: Plan, model: torch.nn.Module, is_resumed: bool = False) -> None:
+    """Weights alone may go to another dtype, but a run in another dtype is another run."""
     prefix = "model." if plan.is_checkpoint else ""
     keys, extra = plan.under(prefix), stripped(plan.extras.get("weights", {}), prefix)
     sources, others = _weights.matched([*keys, *extra], model)
@@ -44,6 +45,9 @@ def plan_weights(plan: Plan, model: torch.nn.Module) -> None:
             plan.note("on the meta device, and in need of to_empty()", name)
         elif plan.has_shape(name, state[name], present.shape) and present.layout != torch.strided:
             state[name] = state[name].to_sparse(layout=present.layout)
+    for name, parameter in model.named_parameters() if is_resumed else ():
+        if (saved := state.get(name, parameter).dtype) != parameter.dtype:
+            plan.note("of another dtype", f"{name} was {saved}, not {parameter.dtype}")
     for name in others:
         plan.note("unexpected", name)
     if others and not plan.is_checkpoint:

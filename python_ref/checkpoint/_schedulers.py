@@ -46,11 +46,8 @@ def plan_schedulers(
 ) -> None:
     saved = [] if plan.run.python_is_outdated else plan.extras.get("schedulers", [])
     if schedulers and not saved and replay_to is not None:
-        for part in (part for scheduler in schedulers for part in _with_its_parts(scheduler)):
-            if isinstance(part, ReduceLROnPlateau):
-                plan.note(
-                    "missing", "the losses, without which ReduceLROnPlateau cannot be replayed"
-                )
+        if obstacle := _obstacle_to_a_replay(plan, schedulers, optimizers, replay_to):
+            plan.note("other settings", obstacle)
         rates = [group["lr"] for optimizer in optimizers for group in optimizer.param_groups]
         plan.changes.append(partial(_replay, schedulers, optimizers, rates, replay_to))
     elif schedulers and not saved:
@@ -76,6 +73,19 @@ def _check_kind(plan: Plan, index: int, scheduler: Any, state: dict[str, Any], k
     # The file does not name its class. Older versions of torch had a `verbose`.
     if any(key[0] != "_" for key in (state.keys() ^ scheduler.state_dict().keys()) - {"verbose"}):
         plan.note("other settings", f"scheduler {index} was of another kind")
+
+
+def _obstacle_to_a_replay(
+    plan: Plan, schedulers: Sequence[Any], optimizers: Sequence[Optimizer], step: int
+) -> str | None:
+    kinds = [described(scheduler, optimizers) for scheduler in schedulers]
+    if plan.run.schedulers and plan.run.schedulers != kinds:
+        return f"the schedulers were {', '.join(plan.run.schedulers)}, not {', '.join(kinds)}"
+    if any(isinstance(part, ReduceLROnPlateau) for s in schedulers for part in _with_its_parts(s)):
+        return "ReduceLROnPlateau cannot be replayed without the losses"
+    if getattr(schedulers[0], "last_epoch", 0) > step:
+        return f"the schedulers are past step {step} already. Make them anew"
+    return None
 
 
 def _replay(

@@ -3,10 +3,14 @@
 What the file that is to be replaced has too is by design. Spoilage.java has the same rule.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
+
+# A run may resume compiled or data-parallel, and is still the run of the old file.
+_WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 
 
 def oddities(tensor: Tensor) -> set[str]:
@@ -24,12 +28,15 @@ def oddities(tensor: Tensor) -> set[str]:
     return {name for name, test in tests.items() if test(values).any()}
 
 
-def newly_spoilt(odd: Mapping[str, set[str]], old: Callable[[str], Tensor | None]) -> list[str]:
+def newly_spoilt(
+    odd: Mapping[str, set[str]], old_names: Iterable[str], read_old: Callable[[str], Tensor]
+) -> list[str]:
     """A model that the old file does not have may bring masks. An optimizer never does."""
+    old = {_WRAPPER.sub("", name): name for name in old_names}
 
     def by_design(name: str) -> set[str]:
-        if (before := old(name)) is not None:
-            return oddities(before)
+        if before := old.get(_WRAPPER.sub("", name)):
+            return oddities(read_old(before))
         return set() if name.startswith("optimizer") else {"inf", "-inf"}
 
     return [name for name, found in odd.items() if found - by_design(name)]

@@ -144,7 +144,7 @@ public final class Checkpoint {
     try (PointerScope scope = new PointerScope();
         Shards reader = Shards.open(file)) {
       Plan plan = new Plan(file, reader, 0);
-      Weights.plan(plan, model);
+      Weights.plan(plan, model, false);
       plan.carryOut();
     }
   }
@@ -159,7 +159,7 @@ public final class Checkpoint {
       if (!onAnyRanks) {
         Restoration.requireTheSameRanks(plan, place.rank(), place.size());
       }
-      Weights.plan(plan, model);
+      Weights.plan(plan, model, true);
       new SavedOptimizers(optimizers, model).plan(plan);
       Restoration.planScaler(plan, scaler);
       Map<String, Generator> generators = generatorsOf(model);

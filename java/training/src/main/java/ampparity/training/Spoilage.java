@@ -56,9 +56,12 @@ final class Spoilage {
   private static List<String> spoiltSince(Path file, Map<String, Set<Oddity>> odd)
       throws IOException {
     try (SafetensorsReader old = SafetensorsReader.open(file)) {
+      Map<String, SafetensorsReader.Entry> before = new TreeMap<>();
+      old.entries().forEach((name, entry) -> before.put(unwrapped(name), entry));
       List<String> spoilt = new ArrayList<>();
       for (Map.Entry<String, Set<Oddity>> named : odd.entrySet()) {
-        if (!byDesign(old, named.getKey()).containsAll(named.getValue())) {
+        String name = unwrapped(named.getKey());
+        if (!byDesign(name, old, before.get(name)).containsAll(named.getValue())) {
           spoilt.add(named.getKey());
         }
       }
@@ -69,13 +72,19 @@ final class Spoilage {
   }
 
   /** A model that the old file does not have may bring masks. An optimizer never does. */
-  private static Set<Oddity> byDesign(SafetensorsReader old, String name) throws IOException {
-    if (!old.entries().containsKey(name)) {
+  private static Set<Oddity> byDesign(
+      String name, SafetensorsReader old, SafetensorsReader.Entry entry) throws IOException {
+    if (entry == null) {
       return name.startsWith("optimizer") ? Set.of() : Set.of(Oddity.INF, Oddity.MINUS_INF);
     }
-    try (Tensor before = old.read(old.entries().get(name))) {
+    try (Tensor before = old.read(entry)) {
       return odditiesOf(before);
     }
+  }
+
+  /** A run may have been compiled or data-parallel in Python, and is still the same run. */
+  private static String unwrapped(String name) {
+    return name.replaceAll("(?<![^.])(module|_orig_mod)\\.", "");
   }
 
   private static Set<Oddity> odditiesOf(Tensor tensor) {

@@ -55,7 +55,8 @@ final class Weights {
     return names;
   }
 
-  static void plan(Plan plan, Module model) {
+  /** Weights alone may go to another dtype, but a run in another dtype is another run. */
+  static void plan(Plan plan, Module model, boolean isResumed) {
     Map<String, Entry> stored = plan.under(plan.isCheckpoint ? "model." : "");
     Map<String, Tensor> own = of(model);
     boolean areAlike = stored.keySet().equals(own.keySet());
@@ -66,8 +67,16 @@ final class Weights {
     weights.keySet().stream()
         .filter(entries::containsKey)
         .forEach(name -> served.add(NamedTensors.identity(weights.get(name))));
+    Set<Long> parameters = isResumed ? parametersOf(model) : Set.of();
     weights.forEach(
         (name, tensor) -> {
+          if (entries.containsKey(name) && parameters.contains(NamedTensors.identity(tensor))) {
+            StoredType saved = entries.get(name).type();
+            if (saved != StoredType.of(tensor)) {
+              plan.note(
+                  "of another dtype", name + " was " + saved + ", not " + StoredType.of(tensor));
+            }
+          }
           if (entries.containsKey(name) || !served.contains(NamedTensors.identity(tensor))) {
             plan.fill(tensor, entries, "", name);
           }

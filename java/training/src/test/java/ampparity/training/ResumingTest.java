@@ -87,6 +87,16 @@ class ResumingTest {
     scope.close();
   }
 
+  @Test
+  void aModelOfAnotherDtypeTakesTheWeightsButNotTheRun() throws IOException {
+    new Training().checkpoint().save(file, START);
+    Training wider = new Training();
+    wider.model.to(torch.ScalarType.Double, false);
+    assertThatThrownBy(() -> wider.checkpoint().load(file, Map.of()))
+        .hasMessageContaining("weight was F32, not F64");
+    Checkpoint.loadWeights(file, wider.model);
+  }
+
   /** The class goes by the first seed, and the options by the second. */
   private static Training drawn(int kind, int seed) {
     Random random = new Random(31L * seed + 17);

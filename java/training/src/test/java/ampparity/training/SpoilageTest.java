@@ -13,6 +13,7 @@ import java.util.Map;
 import java.util.logging.Logger;
 import org.assertj.core.api.ThrowableAssert.ThrowingCallable;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -53,6 +54,15 @@ class SpoilageTest {
   private void save() throws IOException {
     new Checkpoint(model, List.of(optimizer), GradScaler.builder().build())
         .save(file, new Checkpoint.Progress(0, 0, Map.of()));
+  }
+
+  @Test
+  void notBehindAWrapperOfPythons() throws IOException {
+    Module wrapped = new Module();
+    wrapped.register_module("module", model);
+    Checkpoint.saveWeights(weights, wrapped);
+    plant(model.weight(), Double.NEGATIVE_INFINITY);
+    assertKept(weights, () -> Checkpoint.saveWeights(weights, model), "weight");
   }
 
   private static void plant(Tensor tensor, double value) {
