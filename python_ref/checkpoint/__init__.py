@@ -102,9 +102,9 @@ class Checkpoint:
         With `replay_schedulers`, schedulers whose state the file lacks are stepped once for each
         step of the run. With `any_ranks`, the file may be from other ranks than the present ones.
         """
-        self._require_all_schedulers()
         rank, size = _ranks.place()
         with _file.opened(Path(file)) as stored:
+            self._require_all_schedulers()
             plan = _plan.Plan(stored, rank)
             progress = Progress(*_restoration.plan_progress(plan, labels))
             if not any_ranks:
