@@ -131,7 +131,6 @@ def test_flax_differs_from_torch(flax_python, tmp_path):
         "factors-must-be-in-range",
         "growth-needs-equality",
         "scale-grows-at-the-interval",
-        "scale-has-no-floor",
         "scale-sinks-to-subnormals",
         "tiny-gradients-are-kept",
         "unscaling-multiplies-by-the-reciprocal",

@@ -56,6 +56,8 @@ def test_a_fault_in_the_java_loop_is_found(followed, old, new, step, cause):
     source = Path(shutil.copy(EXAMPLE / "src/main/java/FineTune.java", folder))
     edit(source, old, new)
     edit(source, "STEPS = 15", f"STEPS = {step}")
+    # A missed skip leaves NaN weights, which would not replace the good ones.
+    (folder / "trained.safetensors").unlink(missing_ok=True)
     result = run([*java_command(source), wheel_libtorch()], folder)
     assert result.returncode == 0, result.stderr
     found = Traces(folder / "python.jsonl", folder / "java.jsonl")
