@@ -13,9 +13,11 @@ import java.util.List;
 import java.util.Map;
 import java.util.Random;
 import java.util.concurrent.Callable;
+import java.util.concurrent.CyclicBarrier;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.Future;
+import java.util.concurrent.TimeUnit;
 import java.util.function.Function;
 import java.util.function.UnaryOperator;
 import java.util.stream.IntStream;
@@ -141,10 +143,11 @@ class ResumingTest {
 
   private void onTwoRanks(Rank rank) throws Exception {
     Path store = Files.createTempDirectory(folder, "ranks").resolve("store");
+    CyclicBarrier joined = new CyclicBarrier(2);
     ExecutorService threads = Executors.newFixedThreadPool(2);
     try {
       List<Callable<Integer>> both =
-          IntStream.range(0, 2).mapToObj(number -> joining(number, store, rank)).toList();
+          IntStream.range(0, 2).mapToObj(number -> joining(number, store, joined, rank)).toList();
       for (Future<Integer> result : threads.invokeAll(both)) {
         result.get();
       }
@@ -153,7 +156,8 @@ class ResumingTest {
     }
   }
 
-  private static Callable<Integer> joining(int number, Path store, Rank rank) {
+  private static Callable<Integer> joining(
+      int number, Path store, CyclicBarrier joined, Rank rank) {
     Map<String, String> environment =
         Map.of(
             "RANK",
@@ -167,6 +171,8 @@ class ResumingTest {
     return () -> {
       try (PointerScope own = new PointerScope();
           DataParallel ranks = DataParallel.join(environment, Duration.ofSeconds(60))) {
+        // A rank that exchanges nothing could close while the other is still connecting.
+        joined.await(60, TimeUnit.SECONDS);
         rank.run(ranks);
         return number;
       }
