@@ -11,8 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from parity_tests.subjects import java_build
-from parity_tests.subjects.cache import cache_folder
+from parity_tests.subjects import java_build, launches
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/2e677df"
@@ -68,7 +67,7 @@ def eventually(condition, seconds=60):
 
 @cache
 def java_command(main="ampparity.workloads.Train"):
-    cached = f"-Dorg.bytedeco.javacpp.cachedir={cache_folder() / 'natives'}"
+    (cached,) = (option for option in launches.jvm_options() if "javacpp.cachedir" in option)
     classpath = os.pathsep.join(java_build.classpath())
     return ["java", "-XX:TieredStopAtLevel=1", cached, "-cp", classpath, main]
 

@@ -153,3 +153,16 @@ def test_a_libtorch_without_its_cuda_libraries_is_refused_with_the_one_that_it_l
     *java, main = java_command("Use.java")
     result = run([*java, f"-Dorg.bytedeco.javacpp.cachedir={tmp_path}/cache", main], tmp_path)
     assert re.search(r"Cannot load .*libcupti.*folder nvidia", result.stderr), result.stderr
+
+
+@pytest.mark.long
+def test_a_library_that_a_killed_first_run_left_half_unpacked_is_mended(tmp_path):
+    check = [*AMP_PARITY, "check", "--level", "core", "--examples", "1"]
+    assert run(check, tmp_path, XDG_CACHE_HOME=tmp_path).returncode == 0
+    natives = tmp_path / "amp-parity/natives"
+    for sign in natives.glob("unpacked-*"):
+        sign.unlink()
+    (library,) = natives.glob("pytorch-*/**/libtorch_cpu.*")
+    os.truncate(library, library.stat().st_size // 2)
+    result = run(check, tmp_path, XDG_CACHE_HOME=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr

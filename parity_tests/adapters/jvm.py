@@ -15,21 +15,12 @@ def java_class(name: str, options: Sequence[str]) -> Iterator[Any]:
     """The class, in a new JVM. The first option is the JVM's library."""
     jpype.startJVM(*options, convertStrings=True, interrupt=False)
     try:
-        if any("-gpu.jar" in option for option in options):
-            _unpack_gpu_natives()
         yield jpype.JClass(name)
     except jpype.JException as error:
         cause = error
         while cause.getCause():
             cause = cause.getCause()
         sys.exit(f"{error.stacktrace()}{cause.getMessage() or ''}")
-
-
-def _unpack_gpu_natives() -> None:
-    """JavaCPP loads libtorch_cuda before it unpacks these, so a first start would lack CUDA."""
-    loader = jpype.JClass("org.bytedeco.javacpp.Loader")
-    for library in ("libc10.so", "libtorch_cpu.so"):
-        loader.cacheResource(loader, f"/org/bytedeco/pytorch/linux-x86_64-gpu/{library}")
 
 
 def main(channel: Channel, port_class: str, *options: str) -> None:

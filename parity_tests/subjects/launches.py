@@ -12,7 +12,7 @@ import cloudpickle
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.protocol.profiles import options_of, text_of_profile
-from parity_tests.subjects import family, java_build
+from parity_tests.subjects import family, java_build, natives
 from parity_tests.subjects.cache import cache_folder
 from parity_tests.subjects.subject import Launch
 from python_ref.state.schedules import Profile, Torch
@@ -36,20 +36,26 @@ def jvm_options(
     """The JVM's library, then its flags."""
     library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
     cache = cache_folder()
-    natives = "natives" if device == "cpu" else "natives-gpu"  # apart, or JavaCPP cross-links them
+    # Apart, or JavaCPP cross-links them.
+    unpacked = cache / ("natives" if device == "cpu" else "natives-gpu")
     # JavaCPP's limit on the process's memory would count Python's too.
     tuning = ["-XX:+UseSerialGC", "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0"]
     ours = java_build.classpath(device, java_build.binding_for(classpath))
-    return [
-        str(java_build.java_home() / "lib" / "server" / library),
-        f"-Djava.class.path={os.pathsep.join([*classpath, *ours])}",
+    jvm = str(java_build.java_home() / "lib" / "server" / library)
+    flags = [
         "--enable-native-access=ALL-UNNAMED",
         "-XX:-UsePerfData",
         "-XX:-CreateCoredumpOnCrash",
         f"-XX:ErrorFile={cache / 'jvm-crash.log'}",
-        f"-Dorg.bytedeco.javacpp.cachedir={cache / natives}",
+        f"-Dorg.bytedeco.javacpp.cachedir={unpacked}",
         *([] if as_users_have_it else tuning),
     ]
+    natives.unpack(unpacked, ours, adapter("unpack", jvm, _class_path(ours), *flags))
+    return [jvm, _class_path([*classpath, *ours]), *flags]
+
+
+def _class_path(entries: Sequence[str]) -> str:
+    return f"-Djava.class.path={os.pathsep.join(entries)}"
 
 
 def require_device(device: str) -> None:
