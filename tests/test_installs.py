@@ -117,11 +117,12 @@ def test_the_newest_torch_is_checked_and_train_names_the_install(tmp_path):
 def test_with_the_lowest_versions_that_we_allow(tmp_path):
     allowed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     environment = installed(tmp_path, ROOT, *(line.replace(">=", "==") for line in allowed))
-    files = ["--json", "r.json", "--html", "r.html"]
+    of_check = ["--json", "check.json", "--html", "check.html", "--junit", "check.xml"]
+    of_train = ["--json", "train.json", "--html", "train.html"]
     for command in (
         ["amp-parity", "--help"],
-        ["amp-parity", "check", "--level", "CORE", "--examples", "20", "--junit", "r.xml", *files],
-        ["amp-parity", "train", "MLP", "--steps", "10", "--checkpoint", "run", *files],
+        ["amp-parity", "check", "--level", "CORE", "--examples", "20", *of_check],
+        ["amp-parity", "train", "MLP", "--steps", "10", "--checkpoint", "run", *of_train],
         ["pytest", "--pyargs", "parity_tests", "-k", "floor or test_reference"],
     ):
         result = run([environment / "bin" / command[0], *command[1:]], tmp_path)
