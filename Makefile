@@ -14,7 +14,7 @@ test: lint junit chromium
 test-all: test
 	$(BIN)/pytest parity_tests -m long
 	$(BIN)/pytest tests -m long
-	$(BIN)/python -m tests.seed_table
+	$(BIN)/python -m tests.ports.seed_table
 
 test-cuda: java
 	$(BIN)/pytest tests -m cuda

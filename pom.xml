@@ -98,7 +98,7 @@
         <artifactId>maven-dependency-plugin</artifactId>
         <version>3.8.1</version>
         <executions>
-          <!-- For tests/test_signatures.py: mvn -N dependency:copy@japicmp -->
+          <!-- For tests/project/test_signatures.py: mvn -N dependency:copy@japicmp -->
           <execution>
             <id>japicmp</id>
             <inherited>false</inherited>

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from parity_tests.cases.case import Case, Expect, iteration
     from parity_tests.errors import CouldNotRun
-    from parity_tests.judge.core import check
+    from parity_tests.loop.core import check_loop
+    from parity_tests.ports.check import check
+    from parity_tests.ports.grade.known import KnownFailures
+    from parity_tests.ports.port import Port
+    from parity_tests.ports.report import Report
     from parity_tests.protocol import ops
-    from parity_tests.reports.known import KnownFailures
-    from parity_tests.reports.report import Report
-    from parity_tests.runs.loop.core import check_loop
-    from parity_tests.subjects.port import Port
 
 __all__ = [
     "Case", "CouldNotRun", "Expect", "KnownFailures", "Port", "Report", "check", "check_loop",
@@ -24,11 +24,11 @@ _HOMES = {
     "Case": "cases.case",
     "CouldNotRun": "errors",
     "Expect": "cases.case",
-    "KnownFailures": "reports.known",
-    "Port": "subjects.port",
-    "Report": "reports.report",
-    "check": "judge.core",
-    "check_loop": "runs.loop.core",
+    "KnownFailures": "ports.grade.known",
+    "Port": "ports.port",
+    "Report": "ports.report",
+    "check": "ports.check",
+    "check_loop": "loop.core",
     "iteration": "cases.case",
     "ops": "protocol",
 }

@@ -6,14 +6,14 @@ import pytest
 
 from parity_tests.cases import Case, cases_for
 from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
-from parity_tests.judge.core import check
-from parity_tests.reports.junit import failure_text
-from parity_tests.reports.replay import write_replays
-from parity_tests.reports.report import Report
-from parity_tests.reports.text import printable
-from parity_tests.search.parts import Part, parts
-from parity_tests.subjects import launches
-from parity_tests.subjects.child import interrupted_by_termination
+from parity_tests.output.text import printable
+from parity_tests.ports.check import check
+from parity_tests.ports.junit import failure_text
+from parity_tests.ports.replay import write_replays
+from parity_tests.ports.report import Report
+from parity_tests.ports.search.parts import Part, parts
+from parity_tests.processes import launches
+from parity_tests.processes.child import interrupted_by_termination
 
 _REPORT = pytest.StashKey[Report]()
 

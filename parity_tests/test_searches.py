@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity_tests.search.parts import parts
+from parity_tests.ports.search.parts import parts
 
 
 @pytest.mark.parametrize("part", parts(), ids=lambda part: part.name)

@@ -9,9 +9,9 @@ from statistics import fmean
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from parity_tests.runs.comparison import Comparison
-from parity_tests.runs.own_model import OwnModel, start_source
-from parity_tests.runs.sides import Plan, java_arguments, start_sides
+from parity_tests.train.comparison import Comparison
+from parity_tests.train.own_model import OwnModel, start_source
+from parity_tests.train.sides import Plan, java_arguments, start_sides
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 
 
@@ -87,7 +87,7 @@ def test_the_comparison_can_fail(sides, monkeypatch, tmp_path, fault):
     }
     settings = Settings("mlp", "bf16", steps=5, weights=weights)
     arguments = java_arguments(Plan(replace(settings, **in_java[fault])))
-    monkeypatch.setattr("parity_tests.runs.sides.java_arguments", lambda plan: arguments)
+    monkeypatch.setattr("parity_tests.train.sides.java_arguments", lambda plan: arguments)
     record = train(sides, settings).record
     assert record.exit_status == 1
     assert record.sides["reference"].divergence is None
@@ -155,7 +155,7 @@ def train_own(sides):
         yield train_own
 
 
-SAMPLE = Settings("parity_tests.adapters.own.sample:build", steps=12, clip=1.0, init_scale=2.0**17)
+SAMPLE = Settings("parity_tests.export.sample:build", steps=12, clip=1.0, init_scale=2.0**17)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

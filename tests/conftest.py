@@ -1,6 +1,6 @@
 import pytest
 
-from tests.planted.trials import planting
+from tests.ports.planted.trials import planting
 from tests.support import ROOT, installed_apart
 
 

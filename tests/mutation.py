@@ -18,14 +18,15 @@ import torch  # noqa: F401 (for the forks)
 
 from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
-from parity_tests.judge.comparison import Comparison
-from parity_tests.judge.lockstep import Trial
+from parity_tests.ports.port import Children, torch_itself
+from parity_tests.ports.run import subjects
+from parity_tests.ports.run.comparison import Comparison
+from parity_tests.ports.run.lockstep import Trial
+from parity_tests.ports.run.oracle import Oracle
+from parity_tests.ports.run.subject import Launch, Subject
+from parity_tests.ports.search.parts import drawing, parts
+from parity_tests.processes import java_build, launches
 from parity_tests.protocol.features import Feature
-from parity_tests.search.parts import drawing, parts
-from parity_tests.subjects import java_build, launches
-from parity_tests.subjects.oracle import Oracle
-from parity_tests.subjects.port import Children, torch_itself
-from parity_tests.subjects.subject import Launch, Subject
 from tests.support import ROOT, copy_of_the_sources, run
 
 REFERENCE = [
@@ -78,18 +79,18 @@ class Reference:
 
     def start(self, file):
         if self.subject is None or self.subject.run([[]])[0].trouble:
-            self.subject = fresh(self.subject, launches.python_port("tests.ports.mutated"))
+            self.subject = fresh(self.subject, subjects.python_port("tests.ports.mutated"))
         (self.copy / "reload").touch()
         return self.subject
 
     def fails_its_own_tests(self):
         tests = [
-            "tests/test_python_conventions.py",
-            "tests/test_guards.py",
+            "tests/python_ref/test_python_conventions.py",
+            "tests/python_ref/test_guards.py",
             "parity_tests/test_reference.py",
             "parity_tests/test_schedules.py",
             "parity_tests/test_the_guard.py",
-            "tests/test_real_scalers.py",
+            "tests/ports/test_real_scalers.py",
             "--noconftest",
             "-k",
             "(reference or guards or schedules or replays) and not long",

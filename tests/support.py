@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from parity_tests.subjects import java_build, launches
+from parity_tests.processes import java_build, launches
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/2e677df"

@@ -18,7 +18,7 @@ def main() -> NoReturn:
 
         sys.exit(run())
     except (CouldNotRun, OutputError) as error:
-        from parity_tests.reports.text import printable
+        from parity_tests.output.text import printable
 
         print(f"amp-parity: {printable(str(error))}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -18,8 +18,8 @@ from parity_tests.cli.replay import replay
 from parity_tests.cli.train import train
 from parity_tests.cli.vectors import vectors
 from parity_tests.errors import COULD_NOT_RUN
-from parity_tests.subjects import java_build
-from parity_tests.subjects.child import interrupted_by_termination
+from parity_tests.processes import java_build
+from parity_tests.processes.child import interrupted_by_termination
 
 
 def classpath() -> None:

@@ -5,12 +5,12 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from parity_tests.benchmarks import checks, micro, models, steps
-from parity_tests.benchmarks.results import Results
+from parity_tests.bench import checks, micro, models, steps
+from parity_tests.bench.results import Results
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
-from parity_tests.reports.pages import page
-from parity_tests.subjects.launches import require_device
+from parity_tests.output.pages import page
+from parity_tests.processes.launches import require_device
 
 _PARTS = {
     "micro": micro.measure,

@@ -9,15 +9,15 @@ from typer import Option
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.errors import PARITY, CouldNotRun
-from parity_tests.judge import core
-from parity_tests.reports.junit import junit_xml
-from parity_tests.reports.known import KnownFailures
-from parity_tests.reports.pages import page
-from parity_tests.reports.replay import write_replays
-from parity_tests.reports.report import Report
-from parity_tests.reports.text import count, one_line
-from parity_tests.search.parts import DEFAULT_EXAMPLES
-from parity_tests.subjects.subject import ANSWER_SECONDS
+from parity_tests.output.pages import page
+from parity_tests.output.text import count, one_line
+from parity_tests.ports import check as core
+from parity_tests.ports.grade.known import KnownFailures
+from parity_tests.ports.junit import junit_xml
+from parity_tests.ports.replay import write_replays
+from parity_tests.ports.report import Report
+from parity_tests.ports.run.subject import ANSWER_SECONDS
+from parity_tests.ports.search.parts import DEFAULT_EXAMPLES
 
 
 def check(

@@ -7,7 +7,7 @@ from typer import Argument
 
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
-from parity_tests.runs.traces import Traces
+from parity_tests.traces.compare import Traces
 
 
 def compare(

@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity_tests.cli.outputs import require_safe
-from parity_tests.reports.text import printable
-from parity_tests.subjects import launches
-from parity_tests.subjects.job import start_job
+from parity_tests.output.text import printable
+from parity_tests.processes import launches
+from parity_tests.processes.job import start_job
 from python_ref._files.kinds import CHECKPOINT
 from python_ref._files.output import Output
 
@@ -24,7 +24,7 @@ def convert(
 ) -> None:
     """Turn a torch.save file into a checkpoint that Java reads. No code from it is run."""
     require_safe([Output(target, CHECKPOINT)], [source, *source.glob("*")])
-    command = launches.adapter("convert", str(source), str(target), model)
+    command = launches.module("convert", str(source), str(target), model)
     with start_job("The converter", command) as job:
         taken, left_out, lacking = job.receive()
     print(printable(f"Wrote {target}: {', '.join(taken)}"))

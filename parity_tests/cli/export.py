@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity_tests.cli.outputs import require_safe
-from parity_tests.reports.text import one_line
-from parity_tests.runs.own_model import PATIENCE, load, start_source
-from parity_tests.runs.sides import wheel_libtorch
+from parity_tests.output.text import one_line
+from parity_tests.train.own_model import PATIENCE, load, start_source
+from parity_tests.train.sides import wheel_libtorch
 from python_ref._files.kinds import MODEL
 from python_ref._files.output import Output
 from python_ref.workloads.settings import Precision

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.reports import kinds
+from parity_tests.output import kinds
+from parity_tests.output.report import BaseReport
 from python_ref._files.output import Output
 
 
@@ -52,6 +53,12 @@ class Reports:
     def write(self, **contents: Callable[[], bytes]) -> None:
         for flag, output in self._outputs.items():
             output.write(contents[flag]())
+
+    def deliver(self, report: BaseReport) -> int:
+        """Prints the report, writes it to the files that were named, and returns its status."""
+        print(report.text())
+        self.write(json=report.as_json, html=report.as_page)
+        return report.exit_status
 
 
 def require_safe(outputs: Sequence[Output], inputs: Iterable[Path | None] = ()) -> None:

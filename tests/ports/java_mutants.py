@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jpype
 
-from parity_tests.adapters.channel import run_child
-from parity_tests.adapters.jvm import java_class
+from parity_tests.processes.channel import run_child
+from parity_tests.processes.jvm import java_class
 
 OWN_TESTS = [f"ampparity.amp.{name}Test" for name in ("Autocast", "GradScaler", "Guards")]
 

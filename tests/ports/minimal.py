@@ -1,6 +1,6 @@
 """The least that a Python port can be, and a talkative one."""
 
-from tests.planted import faithful
+from tests.ports.planted import faithful
 
 
 class GradScaler:

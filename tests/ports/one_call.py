@@ -1,6 +1,6 @@
 """The planted ports, with step and update as one call, and without two kinds of gradient."""
 
-from tests.planted import switch
+from tests.ports.planted import switch
 
 LACKS = {"Sparse", "bfloat16"}
 

@@ -1,6 +1,6 @@
 """Only the schedules of the planted ports."""
 
-from tests.planted import switch
+from tests.ports.planted import switch
 
 
 class Schedule:

@@ -21,7 +21,7 @@ import org.bytedeco.pytorch.global.torch;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 
-/** Two threads are the ranks. tests/test_ddp.py holds the bits to torch's. */
+/** Two threads are the ranks. tests/java/test_ddp.py holds the bits to torch's. */
 class DataParallelTest {
   @TempDir Path folder;
 

@@ -1,0 +1,1 @@
+"""`amp-parity convert` turns a `torch.save` file into a checkpoint."""

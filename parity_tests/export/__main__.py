@@ -1,0 +1,73 @@
+"""python -m parity_tests.export: exports a user's model, and hands out its batches."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from parity_tests.export import function, optimizers
+from parity_tests.export.export import export
+from parity_tests.processes.channel import Channel, Refusal, run_child
+from python_ref.checkpoint import CheckpointError
+
+
+class Source:
+    """In a process of its own, so that neither export nor a loader disturbs a side that trains."""
+
+    def start(self, target: str, seed: int, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._own = function.load(target, seed)
+        self._batches = self._epochs()
+
+    def optimizer(self) -> dict[str, Any]:
+        return optimizers.describe(self._own)
+
+    def export(self, file: str, precision: str) -> list[str]:
+        return export(self._own.model, self._ahead(2), precision, Path(file))
+
+    def count(self, most: int) -> int:
+        """The batches of one pass."""
+        batches = self._own.batches
+        try:
+            return min(len(batches), most)  # type: ignore[arg-type]
+        except TypeError:
+            return len(self._ahead(most))
+
+    def skip(self, count: int) -> None:
+        next(islice(self._batches, count, count), None)
+
+    def write_batches(self, files: list[str]) -> None:
+        for file in files:
+            if (batch := next(self._batches, None)) is None:
+                raise Refusal("The batches have run out. Return a list of them, or lower --steps.")
+            save_file({str(index): tensor for index, tensor in enumerate(batch)}, file)
+
+    def _ahead(self, count: int) -> list[list[torch.Tensor]]:
+        if not (first := list(islice(self._batches, count))):
+            raise Refusal("There are no batches. Return at least one.")
+        self._batches = chain(first, self._batches)
+        return first
+
+    def _epochs(self) -> Iterator[list[torch.Tensor]]:
+        """Until a pass is empty, as the second over a generator is."""
+        with function.users_code("Reading the batches"):
+            while (first := next(epoch := iter(self._own.batches), None)) is not None:
+                yield from map(function.tensors_of, chain([first], epoch))
+
+
+def main(channel: Channel) -> None:
+    warnings.simplefilter("ignore")
+    logging.getLogger("torch").setLevel(logging.CRITICAL)
+    try:
+        channel.serve_calls(Source())
+    except CheckpointError as error:
+        raise Refusal(str(error)) from None
+
+
+if __name__ == "__main__":
+    run_child(main)

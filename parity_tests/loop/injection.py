@@ -1,0 +1,63 @@
+"""An overflow in the backward pass of one step, and what that step then changes."""
+
+import math
+from functools import partial
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from parity_tests.loop.tensors import Weights
+from parity_tests.loop.trace import Overflow, Step, Tensor
+
+
+class Injection:
+    def __init__(self, overflow: Overflow, step: Step, weights: Weights) -> None:
+        self.reached: set[int] = set()  # the weights that backward got to
+        self._overflow, self._step, self._weights = overflow, step, weights
+        self._hooks: list[RemovableHandle] = []
+        self._before, self._rates = weights.with_state(), weights.rates()
+        self._at_next_forward: list[Tensor] | None = None
+
+    def spoil(self, losses: list[torch.Tensor], weights: frozenset[int]) -> None:
+        """The scaled loss itself stays finite, as it does in a real overflow."""
+        if len(self._step.scalings) > self._overflow.losses:
+            return
+        self._hooks += (loss.register_hook(self._at_loss) for loss in losses)
+        for weight in weights:
+            hook = partial(self._at_weight, weight)
+            self._hooks.append(self._weights.tensors[weight].register_hook(hook))
+
+    def after_step_or_update(self) -> None:
+        self._step.changed, self._at_next_forward = self._changed(), None
+
+    def before_forward(self) -> None:
+        if self._at_next_forward is None:
+            self._at_next_forward = self._changed()
+
+    def end(self) -> None:
+        """Forward may itself change a weight, and an evaluation may swap in others for a while."""
+        self.remove_hooks()
+        self.before_forward()
+        lasting = set(self._changed())
+        self._step.changed_later = [t for t in self._at_next_forward or () if t in lasting]
+        if self._rates != self._weights.rates()[: len(self._rates)]:
+            self._step.schedulers.append(None)
+
+    def remove_hooks(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _changed(self) -> list[Tensor]:
+        """New state does not count: a fused optimizer makes its own even for a step it skips."""
+        now = self._weights.with_state()
+        return [key[1] for key, before in self._before.items() if now.get(key) != before]
+
+    def _at_loss(self, gradient: torch.Tensor) -> torch.Tensor:
+        self._step.is_injected = True
+        return gradient * math.inf
+
+    def _at_weight(self, weight: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        self.reached.add(weight)
+        if gradient is None or gradient.is_sparse or not self._overflow.without_nan:
+            return gradient
+        return gradient.nan_to_num(math.inf, math.inf, math.inf)

@@ -1,0 +1,226 @@
+"""An overflow leaves no trace: no weight or optimizer state changes, and the scale backs off."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from parity_tests.loop import scale_law
+from parity_tests.loop.faults import NotShown, fault
+from parity_tests.loop.report import Fault
+from parity_tests.loop.trace import MOST_OVERFLOWS, Overflow, Plan, Run, Step, Trace
+
+_SCALE = 3 * 2.0**14  # nobody's own, so that a scale that is set anew cannot pass for a kept one
+_LONG_WATCH = 1000  # steps, to see an epoch end
+_SHORT_WATCH = MOST_OVERFLOWS + 4
+
+
+def check(run: Run, clean: Trace, *, compare_backoffs: bool) -> Fault | list[Trace]:
+    """The fault, or the runs that showed none. `clean` is a run with no overflow."""
+    trials: list[Trace] = []
+    kinds = _steps_by_kind(clean)
+    for steps in kinds:
+        trial = run(_plan(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
+        if found := _fault_in(trial, clean) or _change_after_update(run, trial, steps[1:]):
+            return found
+        plan = _plan(steps[0], _SHORT_WATCH, without_nan=True)
+        # With another backoff, the scale must still change nothing.
+        twin = run(replace(plan, backoff=0.125))
+        if found := _fault_in(twin, clean):
+            return found
+        if compare_backoffs and (difference := scale_law.first_difference(trial, twin)):
+            scale_law.require_repeatable(run, twin)
+            return scale_law.unequal("scale-is-out-of-date", trial, twin, *difference, None)
+        trials.append(trial)
+    if not any(step.trains for trial in trials for step in _steps_after(trial)):
+        raise NotShown(
+            "the loop takes too few steps: none moves a weight after the injected overflow. Train "
+            "for more steps, and go on after one that is skipped."
+        )
+    for overflow in _further_overflows(max(kinds, key=len)):
+        trial = run(Plan(overflow.step, _SCALE, overflow=overflow))
+        if found := _first_trace(trial):
+            return found
+        trials += [trial] if injected(trial) else []
+    return trials
+
+
+def _further_overflows(steps: list[Step]) -> Iterator[Overflow]:
+    """A loop may hide only those that come after a warm-up, or before a step's last batch."""
+    first, last = steps[0], steps[-1]
+    if last is not first:
+        yield Overflow(last.number, len(last.scalings))
+    is_alike = len(first.inspections) == len({scaling.line for scaling in first.scalings}) == 1
+    if is_alike and first.scalings[1:] and all(s.accumulates for s in first.scalings[1:]):
+        yield Overflow(first.number, losses=1)
+
+
+def injected(trial: Trace) -> list[Step]:
+    return [step for step in trial.steps if step.is_injected]
+
+
+def _steps_after(trial: Trace) -> list[Step]:
+    return trial.steps[injected(trial)[-1].number :]
+
+
+def _plan(step: Step, watch: int, *, without_nan: bool = False) -> Plan:
+    overflow = Overflow(step.number, len(step.scalings), without_nan)
+    return Plan(max(watch, step.number + _SHORT_WATCH), _SCALE, overflow=overflow)
+
+
+def _steps_by_kind(clean: Trace) -> list[list[Step]]:
+    """Steps that other lines take, as at the end of an epoch, need an overflow of their own.
+
+    The first of a kind is passed over where it can be, since it has no optimizer state to change.
+    """
+    kinds: dict[object, list[Step]] = {}
+    for step in clean.steps:
+        if step.trains or step.non_finite:
+            calls = (step.scalings, step.inspections, step.direct_steps, step.updates)
+            lines = tuple(frozenset(call.line for call in each) for each in calls)
+            # A framework or a helper may step two optimizers from one line.
+            sizes = frozenset(len(inspection.weights) for inspection in step.inspections)
+            kinds.setdefault((lines, sizes), []).append(step)
+    return [steps[1:] or steps for steps in kinds.values()]
+
+
+def _fault_in(trial: Trace, clean: Trace) -> Fault | None:
+    assert trial.plan.overflow
+    if found := _first_trace(trial):
+        return found
+    if not any(step.overflowed for step in injected(trial)):
+        raise NotShown(
+            f"the overflow injected at step {trial.plan.overflow.step} reached no optimizer. "
+            "Call backward() on what scaler.scale() returns, and take the same steps in every run."
+        )
+    return _no_backoff(trial) or _forgotten_backoff(trial) or _lingering(trial, clean)
+
+
+def _first_trace(trial: Trace) -> Fault | None:
+    for step in injected(trial):
+        if found := _trace_of(step, trial):
+            return found
+    if trial.error:
+        raise NotShown.of(trial)
+    return None
+
+
+def _trace_of(step: Step, trial: Trace) -> Fault | None:
+    """An optimizer with a loss of its own, which is never scaled, is free to move."""
+    number, at = step.number, f"With an overflow at step {step.number}"
+    held = _held(step) | set(step.non_finite)
+    changed = [tensor for tensor in step.changed if tensor[0] in held]
+    changed += ((weight, "") for weight in step.non_finite)
+    name = trial.name(changed[0]) if changed else None
+    for inspection in step.inspections:
+        if inspection.was_injected and not inspection.overflow:
+            seen = f"{at}, the scaler found none{f', and {name} changed' if name else ''}."
+            return fault("overflow-is-hidden", number, seen, tensor=name, line=inspection.line)
+    if changed:
+        lines = [direct.line for direct in step.direct_steps if changed[0][0] in direct.weights]
+        cause = "step-bypasses-the-scaler" if lines else "skipped-step-changes-weights"
+        line = lines[0] if lines else None
+        return fault(cause, number, f"{at}, {name} changed.", tensor=name, line=line)
+    if step.direct_steps and not step.inspections:
+        seen = f"{at}, the scaler was never asked to look."
+        return fault("step-bypasses-the-scaler", number, seen, line=step.direct_steps[0].line)
+    return None
+
+
+def _held(step: Step) -> set[int]:
+    reached = (i for i in step.inspections if i.overflow or i.was_injected)
+    return {weight for inspection in reached for weight in inspection.weights}
+
+
+def _change_after_update(run: Run, trial: Trace, others: list[Step]) -> Fault | None:
+    """It must come with the next such step too. If not, it is an epoch's end, such as a reload."""
+
+    def changed(trace: Trace) -> list[str]:
+        steps = injected(trace)[:1]
+        return [trace.name(t) for step in steps for t in step.changed_later if t[0] in _held(step)]
+
+    if (names := changed(trial)) and others and changed(run(_plan(others[0], _SHORT_WATCH))):
+        number = injected(trial)[0].number
+        seen = f"With an overflow at step {number}, {names[0]} changed after update()."
+        return fault("skipped-step-changes-weights", number, seen, tensor=names[0])
+    return None
+
+
+def _no_backoff(trial: Trace) -> Fault | None:
+    steps = injected(trial)
+    for inspection in (i for i in steps[0].inspections if i.overflow):
+        updates = [u for step in steps for u in step.updates if u.scaler == inspection.scaler]
+        if any(update.after < update.before for update in updates):
+            continue
+        by_hand = [update for update in updates if update.by_hand]
+        if updates and not by_hand and len(steps) < MOST_OVERFLOWS:
+            raise NotShown(
+                "the loop ended before its scale backed off. To tell hysteresis from a pinned "
+                f"scale, it must take {steps[0].number + MOST_OVERFLOWS} steps."
+            )
+        number, line = steps[0].number, (by_hand or updates)[0].line if updates else inspection.line
+        seen = f"With an overflow at step {number}, the scale did not fall from {steps[0].scale:g}."
+        return fault("scale-is-pinned", number, seen, line=line)
+    return None
+
+
+def _forgotten_backoff(trial: Trace) -> Fault | None:
+    """Only the scaler's own rule may raise the scale again."""
+    first = injected(trial)[0]
+    scales = {update.scaler: update.before for update in first.updates}
+    heirs = {inspection.scaler for inspection in first.inspections if inspection.overflow}
+    backed_off = f"The scale backed off after an overflow at step {first.number}"
+    for step in trial.steps[first.number - 1 :]:
+        if _has_gone_back(step, first, trial):
+            break
+        for scaling in step.scalings if step is not first else ():
+            if scaling.scaler not in scales and _takes_over(step, scaling.scaler, first):
+                if scaling.scale not in (scales.get(heir) for heir in heirs):
+                    seen = f"{backed_off}, but a new scaler starts over at step {step.number}."
+                    return fault("scaler-is-made-anew", step.number, seen, line=scaling.line)
+                heirs.add(scaling.scaler)
+            if scaling.scale > scales.setdefault(scaling.scaler, scaling.scale):
+                seen = f"{backed_off}, but was set to {scaling.scale:g} before step {step.number}."
+                return fault("scale-is-pinned", step.number, seen)
+        for update in step.updates:
+            if update.by_hand and update.after > update.before:
+                seen = f"{backed_off}, but was set to {update.after:g} at step {step.number}."
+                return fault("scale-is-pinned", step.number, seen, line=update.line)
+            scales[update.scaler] = update.after
+    return None
+
+
+def _has_gone_back(step: Step, overflow: Step, trial: Trace) -> bool:
+    """To a checkpoint from before the overflow, whose scale is then the right one."""
+
+    def weights(at: Step) -> list[bytes | None]:
+        return [at.before.get(weight) for weight in sorted(at.inspected)]
+
+    earlier = trial.steps[: overflow.number]
+    since = trial.steps[overflow.number - 1 : step.number - 1]
+    return any(weights(step) == weights(old) for old in earlier) and any(
+        weights(step) != weights(new) for new in since if new.inspected == overflow.inspected
+    )
+
+
+def _takes_over(step: Step, scaler: int, overflow: Step) -> bool:
+    """Whether it trains mostly the same weights: by value, since a resumed model may be new too."""
+    inspected = {w for i in step.inspections if i.scaler == scaler for w in i.weights}
+    old = {step.before[weight] for weight in _held(overflow)}
+    are_old = [step.before[weight] in old for weight in inspected & step.moved]
+    return 2 * sum(are_old) > len(are_old)
+
+
+def _lingering(trial: Trace, clean: Trace) -> Fault | None:
+    first = injected(trial)[0]
+    at = f"After an overflow at step {first.number}"
+    pairs = zip(_steps_after(trial), clean.steps[injected(trial)[-1].number :], strict=False)
+    later = [step for step, without in pairs if without.trains and not without.non_finite]
+    for step in later[:_SHORT_WATCH]:
+        if step.non_finite:
+            name = trial.names[step.non_finite[0]]
+            seen = f"{at}, {name} became inf or NaN at step {step.number}."
+            return fault("overflow-lingers", step.number, seen, tensor=name)
+    same = [step for step in later if step.inspected & _held(first)]
+    if same and all(step.overflowed for step in same):
+        seen = f"{at}, every later step overflowed too."
+        return fault("overflow-lingers", same[0].number, seen)
+    return None

@@ -1,0 +1,1 @@
+"""The third step of a check gives the verdict. It only looks things up, and starts nothing."""

@@ -1,0 +1,1 @@
+"""The first step of a check decides what can be compared."""

@@ -1,0 +1,48 @@
+"""The subject that the others are held to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+
+from parity_tests.errors import CouldNotRun
+from parity_tests.ports.run.subject import Subject
+from parity_tests.processes.cache import Cache
+from parity_tests.processes.child import describe_tail
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Greeting, Observation
+
+T = TypeVar("T")
+Answers = list[list[Observation]]
+
+
+class Oracle:
+    """It is not started for as long as the cache has its answers."""
+
+    def __init__(self, subject: Subject, cache: Cache) -> None:
+        self.subject = subject
+        # The fingerprint knows nothing of a user's code, or of a GPU and its driver.
+        self._cache = cache if subject.launch.is_ours and subject.launch.device == "cpu" else None
+        self.greeting = self._remembered("hello", Greeting, subject.greet)
+
+    def ask(self, programs: Sequence[ops.Program]) -> Answers:
+        runs = self.subject.run(programs) if programs else []
+        if runs and runs[-1].trouble:
+            raise CouldNotRun(
+                f"{self.greeting.name} itself {runs[-1].trouble}. "
+                f"Check its installation, and run again.{describe_tail(runs[-1].tail)}"
+            )
+        return [run.observations for run in runs]
+
+    def recall(self, programs: Sequence[ops.Program]) -> Answers:
+        """For programs that the next check will ask again."""
+        return self._remembered(programs, Answers, lambda: self.ask(programs))
+
+    def _remembered(self, question: object, kind: Any, ask: Callable[[], T]) -> T:
+        if self._cache is None:
+            return ask()
+        key = msgspec.msgpack.encode([self.subject.launch.command, question])
+        if (stored := self._cache.get(key)) is None:
+            self._cache.put(key, stored := msgspec.msgpack.encode(ask()))
+        answer: T = msgspec.msgpack.decode(stored, type=kind)
+        return answer

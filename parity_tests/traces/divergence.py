@@ -1,0 +1,215 @@
+"""Where two runs first differ within a step, and what may be the cause."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+
+from parity_tests.traces.trace import Header, RepeatedStep, Step, Summary, Tensors
+
+_UNSAMPLED = "The weights may have parted at a step whose tensors were not recorded."
+
+
+class Divergence(msgspec.Struct, frozen=True):
+    step: int
+    what: str  # a tensor's name, or loss, skip or scale
+    size: str
+    cause: str = ""
+    part: str = ""  # the field of the trace
+
+    def __str__(self) -> str:
+        when = "at the start" if self.part == "start" else f"after step {self.step}"
+        return f"{when}, first in {self.what}: {self.size}"
+
+
+@dataclass
+class Run:
+    """One side, as far as it has been read."""
+
+    name: str
+    header: Header
+    now: Step
+    before: Step | None = None
+
+    @property
+    def is_at_start(self) -> bool:
+        return self.before is None and self.now.losses is None
+
+    def take(self, step: Step) -> None:
+        self.before, self.now = self.now, step
+
+
+class _Found(NamedTuple):
+    part: str
+    what: str
+    size: str
+
+
+def first_divergence(one: Run, other: Run) -> Divergence | None:
+    found = next(_differences(one, other), None)
+    if found is None:
+        return None
+    cause = " ".join(filter(None, [_cause(found, one, other), *_surroundings(found, one, other)]))
+    return Divergence(one.now.step, found.what, found.size, cause, found.part)
+
+
+def _differences(one: Run, other: Run) -> Iterator[_Found]:
+    """In the order in which a step computes them, so that the first is nearest to the cause."""
+    want, got = one.now, other.now
+
+    def of_tensors(part: str, label: str = "{}", direction: int = 1) -> Iterator[_Found]:
+        right, wrong = getattr(want, part), getattr(got, part)
+        if right is None or wrong is None or right == wrong:
+            return
+        for name in list(right | wrong)[::direction]:
+            if name in right and name in wrong:
+                if size := _size(right[name], wrong[name]):
+                    yield _Found(part, label.format(name), size)
+            elif part not in ("inputs", "tensors"):  # there, it is up to the user what to record
+                owner = one if name in right else other
+                yield _Found(part, label.format(name), f"only {owner.name} has it")
+
+    def of_values(part: str, what: str) -> Iterator[_Found]:
+        right, wrong = getattr(want, part), getattr(got, part)
+        if repr(right) != repr(wrong):
+            yield _Found(part, what, f"{wrong}, not {right}")
+
+    if one.is_at_start or other.is_at_start:
+        for found in (*of_tensors("parameters"), *of_tensors("buffers")):
+            yield found._replace(part="start")
+        yield from of_values("scale", "scale")
+        return
+    yield from of_tensors("inputs", "input {}")
+    yield from of_tensors("tensors")
+    yield from of_tensors("buffers")
+    if want.losses and got.losses:
+        yield from of_values("losses", "loss")
+    if (want.skipped and got.skipped) or None not in (want.losses, got.losses):
+        yield from of_values("skipped", "skip")
+    yield from of_tensors("gradients", "{}.grad", -1)
+    yield from of_values("scale", "scale")
+    yield from of_tensors("parameters")
+
+
+def _size(right: Summary, wrong: Summary) -> str:
+    if (right.dtype.lower(), right.shape) != (wrong.dtype.lower(), wrong.shape):
+        return f"it is {wrong.dtype} {list(wrong.shape)}, not {right.dtype} {list(right.shape)}"
+    if right.digest.lower() == wrong.digest.lower():
+        return ""
+    gap = max(abs(wrong.norm - right.norm), abs(wrong.sum - right.sum) / _root_of_size(right))
+    if not right.norm or not math.isfinite(gap) or gap > right.norm / 100:
+        return f"its norm is {wrong.norm:.4g}, not {right.norm:.4g}"
+    return f"by at least {gap / right.norm:.1g} of its norm" if gap else "its values differ"
+
+
+def _root_of_size(tensor: Summary) -> float:
+    return math.sqrt(max(1, math.prod(map(float, tensor.shape))))
+
+
+def _cause(found: _Found, one: Run, other: Run) -> str:
+    want, got = one.now, other.now
+    match found.part:
+        case "start":
+            return "The runs start from other weights. Load the same file in both."
+        case "inputs":
+            return "The runs take other batches. Compare their order, shuffling and preparation."
+        case "tensors" | "buffers" | "losses":
+            return _of_the_forward_pass(one, other)
+        case "skipped" if len(want.skipped) != len(got.skipped):
+            return "The Recorders were given other numbers of optimizers."
+        case "skipped":
+            return _of_a_skip(one, other)
+        case "gradients":
+            return _of_the_gradients(want.gradients or {}, got.gradients or {}, want.scale)
+        case "scale":
+            return "The scalers have other settings, or one is not updated once in each step."
+    if want.rates and got.rates and want.rates != got.rates:
+        return (
+            f"The optimizer's learning rates are {got.rates} in {other.name}, and {want.rates} in "
+            f"{one.name}. Compare the groups and the schedule."
+        )
+    if not want.gradients or not got.gradients:
+        if one.before and one.before.parameters is None:
+            return _UNSAMPLED
+        return "No gradients were recorded. Record before they are cleared."
+    return (
+        "The gradients are equal, so the optimizer differs: its kind, options or groups. "
+        "If those are equal too, see that Java uses ampparity.training's, and not libtorch's."
+    )
+
+
+def _of_the_forward_pass(one: Run, other: Run) -> str:
+    want, got = one.now, other.now
+    if want.precision and got.precision and want.precision != got.precision:
+        plain = [run.name for run in (one, other) if run.now.precision == "float32"]
+        if plain:
+            return f"Autocast is off in {plain[0]}, and on in the other."
+        return f"Autocast is {got.precision} in {other.name}, and {want.precision} in {one.name}."
+    if one.before and other.before and want.random and got.random:
+        drawing = [
+            run.name for run in (one, other) if run.before and run.before.random != run.now.random
+        ]
+        if len(drawing) == 1:
+            return f"Only {drawing[0]} drew random numbers. The other may be in evaluation mode."
+        if drawing and one.before.random != other.before.random:
+            return "The random generators differ, and so does dropout. Seed both before the loop."
+        if drawing and want.random != got.random:
+            return "One run draws more random numbers than the other, so dropout differs."
+    if one.before and one.before.parameters is None:
+        return _UNSAMPLED
+    unseen = "" if want.inputs and got.inputs else " The inputs were not recorded, and may differ."
+    return f"The weights are equal, and the forward pass differs.{unseen}"
+
+
+def _of_a_skip(one: Run, other: Run) -> str:
+    skipping, stepping = (
+        (one, other) if sum(one.now.skipped) > sum(other.now.skipped) else (other, one)
+    )
+    gradients = (skipping.now.gradients or {}).values()
+    if gradients and all(math.isfinite(gradient.norm) for gradient in gradients):
+        return f"{skipping.name} did not step its optimizer, though its gradients are finite."
+    return (
+        f"{stepping.name} missed a skip: it stepped where {skipping.name} found an overflow. "
+        "Step only through the scaler."
+    )
+
+
+def _of_the_gradients(right: Tensors, wrong: Tensors, scale: float) -> str:
+    if not right or not wrong:
+        return "One run has no gradients. Record before they are cleared."
+    if right.keys() != wrong.keys():
+        return "Other parameters are trained. Compare which are frozen."
+    ratios = [wrong[name].norm / t.norm for name, t in right.items() if 0 < t.norm < math.inf]
+    if (
+        ratios
+        and min(ratios) > 0
+        and max(ratios) / min(ratios) < 1.001 < max(ratios[0], 1 / ratios[0])
+    ):
+        return (
+            f"All gradients differ by a factor of {ratios[0]:.4g}, at a scale of {scale:g}. "
+            "Compare the clipping, which must come after unscaling, and what divides the loss."
+        )
+    return (
+        "The loss is equal, so the backward pass differs, or what is done to the gradients. "
+        "See that they are cleared in each step, and clipped alike."
+    )
+
+
+def _surroundings(found: _Found, one: Run, other: Run) -> Iterator[str]:
+    if found.part in ("start", "inputs", "scale"):
+        return
+    is_repeated = any(isinstance(run.now, RepeatedStep) for run in (one, other))
+    if is_repeated and found.part in ("parameters", "gradients", "buffers"):
+        yield "This tensor was read when the Recorder closed. See that nothing changed it before."
+    ours, theirs = one.header, other.header
+    if ours.libtorch and theirs.libtorch and ours.libtorch != theirs.libtorch:
+        yield f"The runs use libtorch {ours.libtorch} and {theirs.libtorch}, which is cause enough."
+    elif ours.build and theirs.build and ours.build != theirs.build:
+        yield (
+            "The runs use another libtorch build or processor, which is cause enough. "
+            "In Java, Libtorch.use takes that of Python's wheel."
+        )
+    if ours.threads and theirs.threads and ours.threads != theirs.threads:
+        yield f"The runs use {ours.threads} and {theirs.threads} threads, which is cause enough."

@@ -1,0 +1,103 @@
+"""`amp-parity loop`, its example, and loops on frameworks."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from parity_tests import CouldNotRun
+from parity_tests.loop.child import check_in_a_child
+from tests.support import ROOT, amp_parity, processes_marked, run
+
+EXAMPLE = ROOT / "examples/training_loop"
+long = pytest.mark.long  # each takes a start of torch
+
+
+def loop(name, *flags, cwd, status, **environment):
+    result = amp_parity("loop", name, *flags, "--json", "report.json", cwd=cwd, **environment)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def report_in(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def test_the_manual_shows_what_the_example_prints_whatever_the_loop_prints(tmp_path):
+    noise = """print('{"id": 0, "result": {}}\\nPASSED'); __import__('os').write(1, b'{"id"')\n"""
+    (tmp_path / "my_loop.py").write_text((EXAMPLE / "my_loop.py").read_text() + noise)
+    result = loop("my_loop:clip_too_early", cwd=tmp_path, status=1)
+    assert (
+        f"\n{result.stdout.replace(f'{tmp_path}/', '')}```" in (ROOT / "docs/loops.md").read_text()
+    )
+    report = report_in(tmp_path)
+    assert (report["format"], report["version"], report["exit_status"]) == ("amp-parity-loop", 1, 1)
+    assert report["faults"][0]["line"] == f"{tmp_path}/my_loop.py:18"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("my_loop", "MODULE:FUNCTION"), ("my_loop.py:train", "a module's name")]
+)
+def test_a_malformed_name_is_refused(name, words):
+    with pytest.raises(CouldNotRun, match=words):
+        check_in_a_child(name, timeout=1)
+
+
+@long
+def test_the_example_passes_from_the_shell_and_from_pytest(tmp_path):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "theirs")
+    assert loop("my_loop:train", cwd=folder, status=0).stdout.startswith("PASSED")
+    assert run([sys.executable, "-P", "-m", "pytest"], folder).returncode == 0
+
+
+@long
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import not_there", "No module named 'not_there'. Modules are looked for"),
+        ("def other(): pass", "theirs has no function named train"),
+        ("def train(: pass", "SyntaxError"),
+        ("import sys; sys.exit(0)", "while theirs was imported"),
+        ("def train(): raise KeyError('mine')", "raised KeyError: 'mine'"),
+        ("def train(): raise SystemExit(0)", "raised SystemExit: 0"),
+        ("import os\ndef train(): os._exit(0)", "exited with status 0 before step 1"),
+        ("import time\ndef train(): time.sleep(600)", "hung for 3 s before step 1"),
+    ],
+    ids=range(8),
+)
+def test_a_loop_that_breaks_down_gets_no_verdict_but_the_cause(tmp_path, source, words):
+    (tmp_path / "theirs.py").write_text(source)
+    result = loop("theirs:train", "--timeout", 3, cwd=tmp_path, status=2, MARK=tmp_path)
+    assert words in result.stderr
+    assert (result.stdout, processes_marked(str(tmp_path))) == ("", [])
+
+
+@pytest.fixture(scope="module")
+def frameworks(tmp_path_factory):
+    """A PYTHONPATH that adds them to our own torch, of which a second copy would take gigabytes."""
+    folder = tmp_path_factory.mktemp("frameworks") / "site-packages"
+    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", sys.executable]
+    pinned = ["--no-deps", "-r", ROOT / "tests/loop/loops/frameworks.txt"]
+    result = run([*install, "--target", folder, *pinned], ROOT)
+    assert result.returncode == 0, result.stderr
+    return f"{ROOT}:{folder}"
+
+
+@long
+@pytest.mark.parametrize("framework", ["accelerate", "fabric"])
+def test_a_loop_on_a_framework_is_checked_unchanged(tmp_path, frameworks, framework):
+    name = f"tests.loop.loops.frameworks:{framework}"
+    loop(name, cwd=tmp_path, status=0, PYTHONPATH=frameworks)
+    assert "8 steps of 8 compared" in report_in(tmp_path)["verdict"]
+    result = loop(f"{name}_with_torchs_clipping", cwd=tmp_path, status=1, PYTHONPATH=frameworks)
+    assert [f["cause"] for f in report_in(tmp_path)["faults"]] == ["scaled-gradients-are-changed"]
+    assert "# clips" in result.stdout
+
+
+@long
+def test_fabrics_default_clipping_raises_at_an_overflow(tmp_path, frameworks):
+    name = "tests.loop.loops.frameworks:fabric_with_its_default_clipping"
+    result = loop(name, cwd=tmp_path, status=2, PYTHONPATH=frameworks)
+    assert "is non-finite" in result.stdout + result.stderr

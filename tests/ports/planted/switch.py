@@ -1,0 +1,31 @@
+"""A port with the faults that a file names, so that one process can try them all."""
+
+import os
+from functools import cache
+
+from tests.ports.planted import faithful, guarded, invented, published, ruinous
+from tests.ports.planted.regressions import REGRESSIONS
+
+FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS + ruinous.FAULTS}
+_ALL = FAULTS | {change.name: change for _, change in REGRESSIONS}
+_ALL |= {right.name: right for right in [*ruinous.RIGHT, ruinous.DROPS_ARGUMENTS, *guarded.DESIGNS]}
+
+
+@cache
+def _with(names, part):
+    classes = [getattr(_ALL[name], part) for name in names.splitlines()]
+    bases = (faulty for faulty in classes if faulty is not getattr(faithful, part))
+    return type(part, (*bases, getattr(faithful, part)), {})
+
+
+def _planted(part):
+    with open(os.environ["PLANTED"], "rb", buffering=0) as switch:  # noqa: PTH123 (for speed)
+        return _with(switch.read().decode(), part)
+
+
+def GradScaler(device, **settings):
+    return _planted("GradScaler")(**settings)
+
+
+def autocast(enabled=None, **arguments):
+    return _planted("autocast")(**arguments, **{} if enabled is None else {"enabled": enabled})

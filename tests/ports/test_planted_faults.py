@@ -1,0 +1,106 @@
+"""The suite catches each planted fault, names its rule, and accuses no faithful port."""
+
+import pytest
+
+from parity_tests import Case, Expect, Port, check
+from parity_tests.cases import CASES
+from parity_tests.cases.case import case
+from parity_tests.cases.situation import Situation
+from tests.ports.planted.pairs import PAIRS
+from tests.ports.planted.switch import FAULTS
+from tests.ports.planted.trials import SHORT, causes, planting, searched
+from tests.support import ROOT
+
+PORT = "tests.ports.planted.switch"
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name):
+    fault = FAULTS[name]
+    report = plant(name, cases={CASES[fault.case], CASES[fault.rule]})
+    assert {outcome.name: outcome.status for outcome in report.outcomes}[fault.case] == "failed"
+    assert fault.rule in causes(report)
+    assert f"rule: {CASES[fault.rule].rule}" in report.text()
+    assert all(line.partition(": ")[2].startswith(f"{PORT} ") for line in report.summaries)
+
+
+def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypatch):
+    (tmp_path / "stateless.py").write_text(
+        "from tests.ports.minimal import GradScaler as Minimal\n"
+        "from functools import partial\n"
+        "GradScaler = partial(Minimal, growth_interval=1000)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
+    assert causes(check(Port.python("stateless"), keyword="default")) == ["defaults"]
+
+
+def test_a_step_that_takes_arguments_must_hand_them_on():
+    with planting() as plant:
+        report = plant("drops step's arguments", cases=[CASES["finite-step-is-taken"]])
+    assert "did not hand step's arguments on" in report.text()
+
+
+def test_the_port_that_they_are_planted_in_passes(plant):
+    outcomes = plant(examples=0).outcomes
+    assert {outcome.status for outcome in outcomes if outcome.area != "later torch"} == {"passed"}
+
+
+@pytest.mark.parametrize("pair", PAIRS, ids=" and ".join)
+def test_two_unrelated_faults_both_show(plant, pair):
+    named = {CASES[name] for one in pair for name in (FAULTS[one].case, FAULTS[one].rule)}
+    assert {FAULTS[name].rule for name in pair} <= set(causes(plant(*pair, cases=named)))
+
+
+def test_causes_come_first_and_the_most_harmful_first(plant):
+    report = plant("takes a second step", "floor at 1", "misses NaN", cases=SHORT)
+    assert report.text().startswith(
+        f"1. Wrong weights at step(): {PORT} has parameters.p = nan, and should have 1.0. "
+        "torch's rule: NaN is an overflow like inf.\n"
+        f"2. Wrong scale at update(): {PORT} has scale = 1.0, and should have 0.5. "
+        "torch's rule: The scale has no lower bound.\n"
+        f"3. Rejected by one side at step(): {PORT} accepts the call, and should reject it. "
+        "torch's rule: A second step of one optimizer is rejected, and the scaler stays usable.\n\n"
+    )
+
+
+def test_a_profiles_rule_is_not_called_torchs(plant):
+    report = plant(profile="torch,min_scale=1", keyword="floor", examples=0)
+    assert "should have 1.0. The rule of the profile torch,min_scale=1: " in report.summaries[0]
+    assert "torch's rule" not in report.text()
+
+
+def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
+    report = plant("renames saved keys", keyword="load")
+    assert {outcome.status for outcome in report.outcomes} == {"failed", "passed"}
+    assert report.exit_status == 1
+    assert causes(report) == ["saved-state-is-current"]
+    assert f"{PORT} has no state." in report.summaries[0]
+
+
+def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):
+    report = searched(plant, "overflow keeps the tracker")
+    assert causes(report) == ["overflow-restarts-the-count"]
+    assert len(report.faults[0].shortest.calls) <= 8
+    assert searched(plant, "overflow keeps the tracker").text() == report.text()
+
+
+@pytest.mark.long
+def test_what_the_search_finds_can_share_an_entry_without_becoming_known(plant, tmp_path):
+    name, cases = "clamps at the smallest normal", [CASES["scale-sinks-to-subnormals"]]
+    whole = {"cases": cases, "examples": 300, "keyword": "test_case or search-scaler"}
+    assert causes(plant(name, **whole)) == ["scale-sinks-to-subnormals"]
+    plant(name, cases=cases, examples=0).pinned.write(known := tmp_path / "known.txt")
+    assert plant(name, known=known, **whole).exit_status == 1
+
+
+def test_level_core_leaves_out_misuse_in_cases_and_search(plant):
+    assert searched(plant, "takes a second step").exit_status == 1
+    report = searched(plant, "takes a second step", cases=SHORT, level="core")
+    assert "core rules only" in report.verdict
+    report.require_parity()
+
+
+def test_a_case_of_ours_that_misstates_torch_does_not_pass(plant):
+    script = CASES["overflow-backs-off"].program, Expect(scale=5)
+    assert plant(cases=[case("wrong", Situation.BACKOFF, "", *script)]).exit_status == 2
+    assert plant(cases=[Case("wrong", *script)]).exit_status == 1
