@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from parity_tests.loop.core import check_loop
     from parity_tests.ports.check import check
     from parity_tests.ports.grade.known import KnownFailures
-    from parity_tests.ports.port import Port
     from parity_tests.ports.report import Report
+    from parity_tests.ports.subjects.port import Port
     from parity_tests.protocol import ops
 
 __all__ = [
@@ -25,7 +25,7 @@ _HOMES = {
     "CouldNotRun": "errors",
     "Expect": "cases.case",
     "KnownFailures": "ports.grade.known",
-    "Port": "ports.port",
+    "Port": "ports.subjects.port",
     "Report": "ports.report",
     "check": "ports.check",
     "check_loop": "loop.core",

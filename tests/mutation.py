@@ -18,13 +18,13 @@ import torch  # noqa: F401 (for the forks)
 
 from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.port import Children, torch_itself
-from parity_tests.ports.run import subjects
 from parity_tests.ports.run.comparison import Comparison
 from parity_tests.ports.run.lockstep import Trial
-from parity_tests.ports.run.oracle import Oracle
-from parity_tests.ports.run.subject import Launch, Subject
 from parity_tests.ports.search.parts import drawing, parts
+from parity_tests.ports.subjects import commands
+from parity_tests.ports.subjects.oracle import Oracle
+from parity_tests.ports.subjects.port import Children, torch_itself
+from parity_tests.ports.subjects.subject import Launch, Subject
 from parity_tests.processes import java_build, launches
 from parity_tests.protocol.features import Feature
 from tests.support import ROOT, copy_of_the_sources, run
@@ -79,7 +79,7 @@ class Reference:
 
     def start(self, file):
         if self.subject is None or self.subject.run([[]])[0].trouble:
-            self.subject = fresh(self.subject, subjects.python_port("tests.ports.mutated"))
+            self.subject = fresh(self.subject, commands.python_port("tests.ports.mutated"))
         (self.copy / "reload").touch()
         return self.subject
 

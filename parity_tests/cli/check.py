@@ -16,8 +16,8 @@ from parity_tests.ports.grade.known import KnownFailures
 from parity_tests.ports.junit import junit_xml
 from parity_tests.ports.replay import write_replays
 from parity_tests.ports.report import Report
-from parity_tests.ports.run.subject import ANSWER_SECONDS
 from parity_tests.ports.search.parts import DEFAULT_EXAMPLES
+from parity_tests.ports.subjects.subject import ANSWER_SECONDS
 
 
 def check(

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from typer import Option
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.port import Port
+from parity_tests.ports.subjects.port import Port
 
 Python = Annotated[
     str | None,

@@ -9,7 +9,7 @@ from parity_tests.cases import Case
 from parity_tests.cli import flags
 from parity_tests.ports.check import check
 from parity_tests.ports.replay import read_replay
-from parity_tests.ports.run.subject import ANSWER_SECONDS
+from parity_tests.ports.subjects.subject import ANSWER_SECONDS
 
 
 def replay(

@@ -7,8 +7,8 @@ import typer
 
 from parity_tests.cli.outputs import require_safe
 from parity_tests.output.kinds import VECTORS
-from parity_tests.ports.port import children_of, torch_itself
-from parity_tests.ports.run.oracle import Oracle
+from parity_tests.ports.subjects.oracle import Oracle
+from parity_tests.ports.subjects.port import children_of, torch_itself
 from parity_tests.ports.vectors import FILES, vectors_of
 from python_ref._files.output import Output
 

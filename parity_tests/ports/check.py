@@ -15,12 +15,12 @@ from parity_tests.ports.grade.known import KnownFailures
 from parity_tests.ports.plan.oracles import Standard
 from parity_tests.ports.plan.scope import Scope
 from parity_tests.ports.plan.selection import selector
-from parity_tests.ports.port import Port
 from parity_tests.ports.report import Report
 from parity_tests.ports.run.results import gather, seconds_by_name
-from parity_tests.ports.run.subject import ANSWER_SECONDS
 from parity_tests.ports.run.workers import open_lanes
 from parity_tests.ports.search.parts import DEFAULT_EXAMPLES, parts
+from parity_tests.ports.subjects.port import Port
+from parity_tests.ports.subjects.subject import ANSWER_SECONDS
 
 log = logging.getLogger("amp-parity")
 

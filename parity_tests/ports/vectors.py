@@ -10,7 +10,7 @@ from parity_tests.cases import Case, cases_for, memory
 from parity_tests.cases.case import EDITION
 from parity_tests.cases.situation import MISUSE
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.run.oracle import Oracle
+from parity_tests.ports.subjects.oracle import Oracle
 from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.features import Feature

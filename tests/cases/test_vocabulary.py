@@ -8,10 +8,10 @@ import pytest
 from parity_tests.cases import CASES, cases_for
 from parity_tests.cases.situation import MISUSE, OF_ANY_CALL, Situation
 from parity_tests.ports.explain import rules
-from parity_tests.ports.port import Children, torch_itself
-from parity_tests.ports.run.oracle import Oracle
 from parity_tests.ports.search.parts import drawing, parts
 from parity_tests.ports.situations import situations
+from parity_tests.ports.subjects.oracle import Oracle
+from parity_tests.ports.subjects.port import Children, torch_itself
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.world import first_objection

@@ -1,4 +1,4 @@
-"""python -m tests.ports.deepspeed_optimizers fused|unfused: whole steps of DeepSpeed's fp16 optimizers.
+"""python -m tests.ports.deepspeed_optimizers fused|unfused runs the fp16 optimizers of DeepSpeed.
 
 Each has a copy of the schedule. It prints lines as real_scalers.py does, with each step's size.
 """

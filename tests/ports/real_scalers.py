@@ -1,4 +1,4 @@
-"""python -m tests.ports.real_scalers NAME ITERATIONS: what a real package does over random overflows.
+"""python -m tests.ports.real_scalers NAME ITERATIONS runs a real package on random overflows.
 
 It prints one line of JSON for each run. tests/ports/recorded has these lines for 200 iterations.
 """

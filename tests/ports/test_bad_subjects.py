@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from parity_tests import CouldNotRun, Port, check
-from parity_tests.ports.run.subject import Launch, Subject
+from parity_tests.ports.subjects.subject import Launch, Subject
 from tests.support import bare_port, eventually, processes_marked
 
 BARE = tuple(shlex.split(bare_port()))
@@ -77,6 +77,6 @@ def test_a_check_on_the_cpu_hides_the_gpus(monkeypatch, device, visible):
 
 
 def test_a_long_timeout_lengthens_the_wait_for_the_greeting(monkeypatch):
-    monkeypatch.setattr("parity_tests.ports.run.subject.HELLO_SECONDS", 0.1)
+    monkeypatch.setattr("parity_tests.ports.subjects.subject.HELLO_SECONDS", 0.1)
     with pytest.raises(CouldNotRun, match=r"no answer within 0\.3 s"):
         check(Port.command("sleep 600"), timeout=0.3)

@@ -7,8 +7,8 @@ import pytest
 
 from parity_tests import Port, check
 from parity_tests.cases import CASES
-from parity_tests.ports.run.subject import Subject
 from parity_tests.ports.search.parts import Part, drawing
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes import launches
 from parity_tests.processes.cache import Cache
 from parity_tests.protocol.features import Feature

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 from safetensors.numpy import load_file
 
-from parity_tests.ports.run import subjects
-from parity_tests.ports.run.subject import Subject
+from parity_tests.ports.subjects import commands
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes import launches
 from parity_tests.protocol import ops
 from parity_tests.train.comparison import Comparison
@@ -60,7 +60,7 @@ def test_a_port_with_the_cpus_rule_fails_on_cuda_only_and_again_in_the_replay(tm
 
 @pytest.mark.parametrize("port", ["reference", "java"])
 def test_a_bfloat16_gradient_is_refused_before_any_is_touched(port):
-    launch = subjects.bundled_java("cuda") if port == "java" else subjects.reference()
+    launch = commands.bundled_java("cuda") if port == "java" else commands.reference()
     program = [
         ops.NewScaler(4.0),
         ops.AddParameters(["q"], dtype="bfloat16"),

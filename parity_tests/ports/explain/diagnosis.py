@@ -10,7 +10,7 @@ from parity_tests.ports.explain.symptoms import SAID_BY, Symptom, fresh_differen
 from parity_tests.ports.plan.scope import Scope
 from parity_tests.ports.run.comparison import Comparison
 from parity_tests.ports.run.lockstep import Lockstep, Trial
-from parity_tests.ports.run.subject import Subject
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.protocol import ops, wire
 
 # In ops, for one program and for all of a port's.

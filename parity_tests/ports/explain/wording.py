@@ -14,7 +14,7 @@ from parity_tests.ports.findings import Finding, Harm, Kind, Row
 from parity_tests.ports.grade.known import Change
 from parity_tests.ports.run.leaks import Leak
 from parity_tests.ports.run.lockstep import Trial
-from parity_tests.ports.run.subject import Launch
+from parity_tests.ports.subjects.subject import Launch
 from parity_tests.processes.child import describe_tail
 from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.notation import text_of, values_in

@@ -10,8 +10,8 @@ from parity_tests.cases.situation import OF_THE_SCHEDULE
 from parity_tests.cases.situation import Situation as S
 from parity_tests.errors import CouldNotRun
 from parity_tests.ports.explain.sighting import Sighting
-from parity_tests.ports.port import Port, bundled, torch_itself
-from parity_tests.ports.run import subjects
+from parity_tests.ports.subjects import commands
+from parity_tests.ports.subjects.port import Port, bundled, torch_itself
 from parity_tests.protocol.profiles import name_of, read_profile, text_of_profile
 from python_ref.state.floats import float32
 from python_ref.state.schedules import Profile, Torch
@@ -36,12 +36,12 @@ class Standard:
         if isinstance(oracle, Port):
             return cls(oracle, Torch())
         if oracle is not None:
-            launch = subjects.scheduled(oracle)
+            launch = commands.scheduled(oracle)
             return cls(Port(lambda device: launch), _Unknown())
         if (chosen := read_profile("torch" if profile is None else profile)) == Torch():
             return cls(torch_itself(), chosen)
         title = f"the profile {text_of_profile(chosen)}"
-        return cls(Port(lambda device: subjects.profiled(chosen)), chosen, title)
+        return cls(Port(lambda device: commands.profiled(chosen)), chosen, title)
 
     @property
     def has_torchs_schedule(self) -> bool:

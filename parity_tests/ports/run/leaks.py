@@ -10,8 +10,8 @@ from statistics import fmean, median
 from parity_tests.cases import memory
 from parity_tests.ports.plan.settings import Fit
 from parity_tests.ports.run.lockstep import Trial
-from parity_tests.ports.run.subject import Subject
 from parity_tests.ports.run.translation import without_updates
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.world import World

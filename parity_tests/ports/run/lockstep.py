@@ -7,10 +7,10 @@ from functools import cached_property
 
 from parity_tests.cases.situation import Situation
 from parity_tests.ports.plan.settings import Fit
-from parity_tests.ports.run.oracle import Answers, Oracle
-from parity_tests.ports.run.subject import Run, Subject
 from parity_tests.ports.run.translation import run_translated
 from parity_tests.ports.situations import situations
+from parity_tests.ports.subjects.oracle import Answers, Oracle
+from parity_tests.ports.subjects.subject import Run, Subject
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.world import repaired

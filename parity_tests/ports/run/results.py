@@ -15,9 +15,9 @@ from parity_tests.ports.plan.scope import Scope
 from parity_tests.ports.run import leaks
 from parity_tests.ports.run.comparison import Comparison, Difference
 from parity_tests.ports.run.lockstep import Lockstep, Trial
-from parity_tests.ports.run.subject import Subject
 from parity_tests.ports.run.workers import Lanes
 from parity_tests.ports.search.parts import Part, drawing
+from parity_tests.ports.subjects.subject import Subject
 
 Likeness = tuple[Symptom, Situation]  # of sightings that are not shrunk yet
 SAMPLES = 2  # of each likeness: each costs a shrink, and a fault can show in most programs

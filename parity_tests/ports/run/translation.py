@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from parity_tests.cases.situation import UPDATES, Situation
-from parity_tests.ports.run.oracle import Answers
-from parity_tests.ports.run.subject import Run, Subject
 from parity_tests.ports.situations import situations
+from parity_tests.ports.subjects.oracle import Answers
+from parity_tests.ports.subjects.subject import Run, Subject
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Greeting, Observation
 from parity_tests.protocol.features import Feature, Lack

@@ -5,9 +5,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from parity_tests.ports.port import Port, children_of
 from parity_tests.ports.run.lockstep import Lockstep
-from parity_tests.ports.run.oracle import Oracle
+from parity_tests.ports.subjects.oracle import Oracle
+from parity_tests.ports.subjects.port import Port, children_of
 from parity_tests.processes import launches
 from parity_tests.processes.cache import Cache
 from parity_tests.processes.child import interrupted_by_termination

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.run.subject import Subject
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes.cache import Cache
 from parity_tests.processes.child import describe_tail
 from parity_tests.protocol import ops

@@ -6,8 +6,8 @@ from functools import cached_property, partial
 from os import PathLike
 from typing import Self
 
-from parity_tests.ports.run import subjects
-from parity_tests.ports.run.subject import Launch, Subject
+from parity_tests.ports.subjects import commands
+from parity_tests.ports.subjects.subject import Launch, Subject
 from parity_tests.processes import launches
 from parity_tests.processes.cache import Cache
 from python_ref.state.schedules import Torch
@@ -28,18 +28,18 @@ class Port:
     @classmethod
     def python(cls, module: str) -> Self:
         """A module with a torch-shaped `GradScaler`, `autocast` or both, by its name."""
-        launch = subjects.python_port(module)
+        launch = commands.python_port(module)
         return cls(lambda device: launch)
 
     @classmethod
     def java(cls, class_name: str, classpath: str | PathLike[str] | None = None) -> Self:
         """A class that implements `AmpPort`. Our jars are appended to the classpath."""
-        return cls(lambda device: subjects.java_port(class_name, str(classpath or ""), device))
+        return cls(lambda device: commands.java_port(class_name, str(classpath or ""), device))
 
     @classmethod
     def command(cls, command: str) -> Self:
         """A program that speaks the protocol, with its arguments, quoted as for a shell."""
-        launch = subjects.command_port(command)
+        launch = commands.command_port(command)
         return cls(lambda device: launch)
 
     def __enter__(self) -> Self:
@@ -53,11 +53,11 @@ class Port:
 
 
 def torch_itself() -> Port:
-    return Port(lambda device: subjects.oracle())
+    return Port(lambda device: commands.oracle())
 
 
 def bundled(guards: Torch) -> Port:
-    return Port(lambda device: subjects.reference(guards), partial(subjects.bundled_java, guards))
+    return Port(lambda device: commands.reference(guards), partial(commands.bundled_java, guards))
 
 
 class Children:

@@ -1,4 +1,4 @@
-"""How each kind of subject is started."""
+"""These are the commands that start each kind of subject."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 import cloudpickle
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.run.subject import Launch
+from parity_tests.ports.subjects.subject import Launch
 from parity_tests.processes.launches import JAVA_LOCALE, jvm_options, module, module_name
 from parity_tests.protocol.profiles import options_of, text_of_profile
 from python_ref.state.schedules import Profile, Torch

@@ -1,0 +1,1 @@
+"""A subject is a port or an oracle, as a child process that speaks the protocol."""
