@@ -12,16 +12,16 @@ from hypothesis import strategies as st
 
 from parity_tests.processes import launches
 from parity_tests.processes.job import start_job
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 
 INF, NAN = math.inf, math.nan
 
 
 @pytest.fixture(scope="module")
 def probes():
-    in_java = launches.module("bench.probes.java", str(wheel_libtorch()), *launches.jvm_options())
+    in_java = launches.child("bench.probes.java", str(wheel_libtorch()), *launches.jvm_options())
     with (
-        start_job("The Python probe", launches.module("bench.probes.python")) as python,
+        start_job("The Python probe", launches.child("bench.probes.python")) as python,
         start_job("The Java probe", in_java) as java,
     ):
         yield python, java

@@ -9,8 +9,9 @@ from statistics import fmean
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from parity_tests.export.command import start_source
 from parity_tests.train.comparison import Comparison
-from parity_tests.train.own_model import OwnModel, start_source
+from parity_tests.train.own_model import OwnModel
 from parity_tests.train.sides import Plan, java_arguments, start_sides
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 

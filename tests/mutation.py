@@ -130,7 +130,15 @@ class Java:
         options = [option for option in launches.jvm_options() if "java.class.path" not in option]
         options += [f"-Djava.class.path={os.pathsep.join(others)}", "-XX:TieredStopAtLevel=1"]
         self.launch = Launch(
-            (sys.executable, "-m", "tests.ports.java_mutants", str(copy), bridge, *options)
+            (
+                sys.executable,
+                "-m",
+                "parity_tests.processes",
+                "tests.ports.java_mutants",
+                str(copy),
+                bridge,
+                *options,
+            )
         )
 
     def start(self, file):

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from parity_tests.bench.results import Ratio, Samples
 from parity_tests.processes import launches
 from parity_tests.processes.job import Job, start_job
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 
 _TURNS, _MILLISECONDS = 11, 30
 _THREADED_MILLISECONDS = 200  # the scheduler takes a while to give a new thread its own core
@@ -27,9 +27,9 @@ _Entry = tuple[Job, str, Mapping[str, object]]
 def measure(device: str) -> Iterator[Ratio]:
     options = [*launches.jvm_options(as_users_have_it=True), "-Djmh.ignoreLock=true"]
     with ExitStack() as stack:
-        python = stack.enter_context(start_job("torch", launches.module("bench.probes.python")))
+        python = stack.enter_context(start_job("torch", launches.child("bench.probes.python")))
         java = stack.enter_context(
-            start_job("Java", launches.module("bench.probes.java", str(wheel_libtorch()), *options))
+            start_job("Java", launches.child("bench.probes.java", str(wheel_libtorch()), *options))
         )
         for _ in range(3):  # until the JVM's compiler is done
             _in_turn((java, _UNSCALE, {"device": device}))

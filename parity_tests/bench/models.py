@@ -5,7 +5,8 @@ from contextlib import ExitStack
 
 from parity_tests.bench.results import Ratio, Samples
 from parity_tests.bench.steps import in_turn
-from parity_tests.train.own_model import OwnModel, start_source
+from parity_tests.export.command import start_source
+from parity_tests.train.own_model import OwnModel
 from parity_tests.train.sides import ORACLE, Plan, Side, ask_to_start, start_process
 from python_ref.workloads.settings import Settings
 

@@ -24,7 +24,7 @@ def convert(
 ) -> None:
     """Turn a torch.save file into a checkpoint that Java reads. No code from it is run."""
     require_safe([Output(target, CHECKPOINT)], [source, *source.glob("*")])
-    command = launches.module("convert", str(source), str(target), model)
+    command = launches.child("convert.child", str(source), str(target), model)
     with start_job("The converter", command) as job:
         taken, left_out, lacking = job.receive()
     print(printable(f"Wrote {target}: {', '.join(taken)}"))

@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from parity_tests.cli.outputs import require_safe
+from parity_tests.export.command import export_loaded, load, start_source
 from parity_tests.output.text import one_line
-from parity_tests.train.own_model import PATIENCE, load, start_source
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 from python_ref._files.kinds import MODEL
 from python_ref._files.output import Output
 from python_ref.workloads.settings import Precision
@@ -30,6 +30,5 @@ def export(
     require_safe([Output(out, MODEL)])
     with ExitStack() as stack:
         load(source := start_source(stack), function, seed)
-        source.ask("export", str(out), precision)
-        print(*source.receive(PATIENCE), sep="\n")
+        print(*export_loaded(source, out, precision), sep="\n")
     print(one_line(f"EXPORTED: {function} to {out}, in {precision}, with the bits of eager torch"))

@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
-from parity_tests.loop.child import check_in_a_child
+from parity_tests.loop.command import check_in_a_child
 
 
 def loop(

@@ -10,10 +10,12 @@ from typer import Argument, Option
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.errors import DIVERGENCE, CouldNotRun
+from parity_tests.export.command import start_source
 from parity_tests.output.text import printable
 from parity_tests.processes.launches import require_device
-from parity_tests.train.own_model import OwnModel, start_source
-from parity_tests.train.sides import Plan, kinds_of_sides, start_sides, wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
+from parity_tests.train.own_model import OwnModel
+from parity_tests.train.sides import Plan, kinds_of_sides, start_sides
 from python_ref._files.kinds import CHECKPOINT, WEIGHTS
 from python_ref._files.output import Output
 from python_ref.workloads.settings import WORKLOADS, Precision, Settings, Size

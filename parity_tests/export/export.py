@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.export.graph_signature import InputKind
 
-from parity_tests.export.function import users_code
+from parity_tests.errors import CouldNotRun
 from parity_tests.export.script import CODES, Script
 from parity_tests.export.sizes import Sizes
 from parity_tests.export.trial import Compiled, Region, Trial
 from parity_tests.export.weights import Weights
-from parity_tests.processes.channel import Refusal
+from parity_tests.processes.user_code import users_code
 from python_ref._files.kinds import MODEL, MODEL_FORMAT
 from python_ref._files.output import Output
 from python_ref.checkpoint import _file
@@ -34,7 +34,7 @@ def export(
     region = partial(torch.autocast, "cpu", dtype, enabled=dtype is not None)
     weights = Weights(model)
     if odd := [t.dtype for t in (*batches[0], *weights.present()) if t.dtype not in CODES]:
-        raise Refusal(f"Tensors of {odd[0]} cannot be exported. Convert them to another dtype.")
+        raise CouldNotRun(f"Tensors of {odd[0]} cannot be exported. Convert them to another dtype.")
     at_rest = sum(not module.training for module in model.modules())
     with _left_as_it_was(model, weights):
         graphs = [_Graph("training", model, weights, region, batches)]
@@ -93,7 +93,7 @@ class _Graph:
             elif spec.kind is InputKind.CONSTANT_TENSOR:
                 arguments.append(f"w[{weights.index_of('', program.constants[spec.target])}]")
             else:
-                raise Refusal(
+                raise CouldNotRun(
                     f"{spec.target} is no tensor, and so cannot be exported. Take it out."
                 )
         self.sizes = Sizes(inputs)
@@ -109,7 +109,7 @@ class _Graph:
             compiled = Compiled(self.source())
         except RuntimeError as error:
             line = str(error).partition("<--- HERE")[0].splitlines()[-2:][0].strip()
-            raise Refusal(
+            raise CouldNotRun(
                 f"TorchScript cannot compile `{line[:200]}`. Write that with other operators."
             ) from None
         shorter, one_row = (self.sizes.shortened(example, to_one_row=it) for it in (False, True))
@@ -119,12 +119,12 @@ class _Graph:
             try:
                 with users_code("model(*batch)"):
                     trial = self._new_trial(batch)
-            except Refusal:
+            except CouldNotRun:
                 if batch is shorter:  # our own doing: an index may be out of range now
                     continue
                 raise
             if difference := trial.difference(compiled, self.script.plan):
-                raise Refusal(
+                raise CouldNotRun(
                     f"The {self.name} graph does not give eager torch's bits: {difference}. Export "
                     "loses custom backward passes, gradient hooks, and what Python itself keeps or "
                     "draws. Write that part without them."
@@ -161,7 +161,7 @@ def _exported(model: nn.Module, example: list[Tensor], region: Region) -> Any:
                 place = f"{frame.f_code.co_filename}, line {line}"
                 where = f"{names[id(module)]} ({type(module).__name__}, at {place})"
         reason = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
-        raise Refusal(
+        raise CouldNotRun(
             f"{where} cannot be exported.\n    {reason}\nWrite it so that torch.export takes it: "
             "for one, no `if` may depend on a tensor's values."
         ) from None

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from parity_tests.errors import CouldNotRun
 from parity_tests.export.function import Own
-from parity_tests.processes.channel import Refusal
 
 _KINDS = {
     torch.optim.Adam: "Adam",
@@ -28,7 +28,7 @@ _DTYPES = {
 def describe(own: Own) -> dict[str, Any]:
     optimizer, name = own.optimizer, type(own.optimizer).__name__
     if type(optimizer) not in _KINDS:
-        raise Refusal(f"Java has no optimizer {name}. Use torch's Adam, AdamW, SGD or RMSprop.")
+        raise CouldNotRun(f"Java has no optimizer {name}. Use torch's Adam, AdamW, SGD or RMSprop.")
     kind, groups = _KINDS[type(optimizer)], optimizer.param_groups
     fused = {bool(group.get("fused")) for group in groups}
     lacking = [key for key in _NOT_IN_JAVA for group in groups if group.get(key)]
@@ -36,14 +36,18 @@ def describe(own: Own) -> dict[str, Any]:
     tensors = (key for key in ("lr", *_OPTIONS) for g in groups if torch.is_tensor(g.get(key)))
     lacking += [f"tensor as its {key}" for key in tensors]
     if lacking:
-        raise Refusal(f"Java's {name} has no {lacking[0]}. Make the optimizer without it.")
+        raise CouldNotRun(f"Java's {name} has no {lacking[0]}. Make the optimizer without it.")
     if any(optimizer.state.values()):
-        raise Refusal("The optimizer has state already. Return a new one, and use --resume.")
+        raise CouldNotRun("The optimizer has state already. Return a new one, and use --resume.")
     if isinstance(own.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise Refusal("ReduceLROnPlateau needs a metric. Use a scheduler whose step() takes none.")
+        raise CouldNotRun(
+            "ReduceLROnPlateau needs a metric. Use a scheduler whose step() takes none."
+        )
     names = {parameter: name for name, parameter in own.model.named_parameters()}
     if any(parameter not in names for group in groups for parameter in group["params"]):
-        raise Refusal("The optimizer has a parameter that the model has not. Put it in the model.")
+        raise CouldNotRun(
+            "The optimizer has a parameter that the model has not. Put it in the model."
+        )
     return {
         "kind": kind,
         "fused": True in fused,

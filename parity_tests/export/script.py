@@ -16,7 +16,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from parity_tests.processes.channel import Refusal
+from parity_tests.errors import CouldNotRun
 
 Plan = list[dict[str, Any]]
 SIGNATURE = "(w: List[Tensor], t: List[Tensor])"
@@ -127,7 +127,7 @@ class Script:
             else:
                 raise NotImplementedError("libtorch alone cannot run it")
         except NotImplementedError as error:
-            raise Refusal(
+            raise CouldNotRun(
                 f"{target} in {module_of(node)} cannot be exported: {error}. "
                 "Write that part with torch's ordinary operators."
             ) from None

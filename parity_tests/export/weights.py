@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parity_tests.processes.channel import Refusal
+from parity_tests.errors import CouldNotRun
 
 
 @dataclass(eq=False)
@@ -19,7 +19,9 @@ class Weight:
 
     def __post_init__(self) -> None:
         if not self.tensor.is_cpu or self.tensor.layout != torch.strided:
-            raise Refusal(f"{self.name} is not a dense tensor on the CPU. Only those are exported.")
+            raise CouldNotRun(
+                f"{self.name} is not a dense tensor on the CPU. Only those are exported."
+            )
         self.original = self.tensor.detach().clone()
 
     def described(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
 """`amp-parity loop` and `check_loop`: a user's training loop, run several times and held to laws.
 
-Only `report` and `child` may be imported where torch must not be.
+Only `report` and `command` may be imported where torch must not be.
 """

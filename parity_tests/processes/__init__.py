@@ -1,1 +1,1 @@
-"""The implementations under test, each a child process. The runner itself loads no libtorch."""
+"""This package starts child processes and talks to them. The runner itself loads no libtorch."""

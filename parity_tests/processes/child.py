@@ -1,4 +1,7 @@
-"""A child process that can hang, flood or die without taking the runner with it."""
+"""This is the one way to talk to a child, which may hang, flood or die without harm to the runner.
+
+Requests and answers are lines of JSON. A `Job` makes calls of them, and a `Subject` the protocol.
+"""
 
 import os
 import selectors
@@ -22,9 +25,9 @@ _NAP, _FEW_ANSWERS = 0.003, 50  # so many answers take at least about a nap
 class Trouble(Exception):
     """The child cannot go on. The message completes "The subject ..."."""
 
-    def __init__(self, what: str, *, crashed: bool = False) -> None:
+    def __init__(self, what: str, *, crashed: bool = False, hung: bool = False) -> None:
         super().__init__(what)
-        self.crashed = crashed
+        self.crashed, self.hung = crashed, hung
 
 
 class Child:
@@ -53,8 +56,12 @@ class Child:
 
     @property
     def tail(self) -> str:
-        """The end of what it printed besides answers, then the end of its stderr."""
+        """This is the end of what it printed besides answers, then the end of its stderr."""
         return (self._chatter + b"\n" + self._errors).decode(errors="replace").strip()
+
+    def failure(self, name: str, what: str) -> CouldNotRun:
+        """Returns the error that says what went wrong, and shows how its output ends."""
+        return CouldNotRun(f"{name} {what}{describe_tail(self.tail)}")
 
     def send(self, data: bytes) -> None:
         self._unsent += data
@@ -65,7 +72,7 @@ class Child:
             self._write()
 
     def answers(self, patience: float, due: int = 1) -> Iterator[bytes]:
-        """Its next answers, each within `patience` seconds. Other lines only join the tail."""
+        """Yields its answers, each within `patience` seconds. Other lines only join the tail."""
         with selectors.DefaultSelector() as pipes:
             pipes.register(self._stdout, selectors.EVENT_READ)
             pipes.register(self._stderr, selectors.EVENT_READ)
@@ -79,7 +86,8 @@ class Child:
                     if time.monotonic() > deadline:
                         raise Trouble(
                             f"gave no answer within {patience:g} s "
-                            '(an answer is one flushed line of JSON with the request\'s "id")'
+                            '(an answer is one flushed line of JSON with the request\'s "id")',
+                            hung=True,
                         )
                     if due > _FEW_ANSWERS and not received:
                         time.sleep(_NAP)  # to be woken for each answer costs more than the op
@@ -88,7 +96,7 @@ class Child:
                 yield answer
 
     def kill(self) -> None:
-        """Safe from any thread: one that waits for an answer then sees the child die."""
+        """Any thread may call this. One that waits for an answer then sees the child die."""
         if not self._ended:
             self._ended = True
             family.end(self._process.pid)

@@ -1,47 +1,45 @@
-"""A child of our own that does one piece of work, and reports in lines of JSON."""
+"""A job is a child of ours whose methods we call. `Channel.serve_calls` is the other end."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.processes.child import Child, Trouble, describe_tail
+from parity_tests.processes.child import Child, Trouble
+
+_PATIENCE = 600.0
 
 
-class Job:
-    def __init__(self, name: str, child: Child) -> None:
+class Job(Child):
+    def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        super().__init__(command, environment)
         self.name = name
-        self._child = child
 
     def ask(self, method: str, *arguments: object) -> None:
         """Returns at once, so that several jobs can work at the same time."""
-        self._child.send(json.dumps([method, *arguments]).encode() + b"\n")
-        self._child.flush()
+        self.send(json.dumps([method, *arguments]).encode() + b"\n")
+        self.flush()
 
-    def call(self, method: str, *arguments: object) -> Any:
+    def call(self, method: str, *arguments: object, patience: float = _PATIENCE) -> Any:
         self.ask(method, *arguments)
-        return self.receive()
+        return self.receive(patience)
 
-    def kill(self) -> None:
-        self._child.kill()
-
-    def receive(self, patience: float = 600) -> Any:
+    def receive(self, patience: float = _PATIENCE, if_slow: str = "") -> Any:
+        """Returns the next result. Each report of progress before it renews the patience."""
+        where = ""
         try:
-            message = json.loads(next(self._child.answers(patience)))
+            while "progress" in (message := json.loads(next(self.answers(patience)))):
+                where = f" {message['progress']}"
         except Trouble as trouble:
-            raise CouldNotRun(f"{self.name} {trouble}.{describe_tail(self._child.tail)}") from None
+            hang = f"hung for {patience:g} s{where}. {if_slow}".rstrip()
+            raise self.failure(self.name, hang if trouble.hung else f"{trouble}{where}.") from None
         if "refusal" in message:
             raise CouldNotRun(message["refusal"])
         return message["result"]
 
 
-@contextmanager
 def start_job(
     name: str, command: Sequence[str], environment: Mapping[str, str] = {}
-) -> Iterator[Job]:
-    child = Child(command, environment)
-    try:
-        yield Job(name, child)
-    finally:
-        child.close()
+) -> closing[Job]:
+    return closing(Job(name, command, environment))

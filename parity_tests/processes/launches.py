@@ -1,4 +1,4 @@
-"""The command lines of our own child processes."""
+"""These are the command lines of our child processes."""
 
 import os
 import sys
@@ -17,10 +17,15 @@ def module(name: str, *arguments: str) -> tuple[str, ...]:
     return sys.executable, "-P", "-m", f"parity_tests.{name}", *arguments
 
 
+def child(name: str, *arguments: str) -> tuple[str, ...]:
+    """Returns the command that calls `main(channel, *arguments)` of that module of ours."""
+    return module("processes", f"parity_tests.{name}", *arguments)
+
+
 def jvm_options(
     classpath: Sequence[str] = (), device: str = "cpu", *, as_users_have_it: bool = False
 ) -> list[str]:
-    """The JVM's library, then its flags."""
+    """Returns the JVM's library, then its flags."""
     library = "libjvm.dylib" if sys.platform == "darwin" else "libjvm.so"
     cache = cache_folder()
     # Apart, or JavaCPP cross-links them.
@@ -37,7 +42,7 @@ def jvm_options(
         f"-Dorg.bytedeco.javacpp.cachedir={unpacked}",
         *([] if as_users_have_it else tuning),
     ]
-    natives.unpack(unpacked, ours, module("processes.unpack", jvm, _class_path(ours), *flags))
+    natives.unpack(unpacked, ours, child("processes.unpack", jvm, _class_path(ours), *flags))
     return [jvm, _class_path([*classpath, *ours]), *flags]
 
 
@@ -54,12 +59,3 @@ def require_device(device: str) -> None:
             "--device cuda needs an NVIDIA GPU and a CUDA build of torch, and torch finds none. "
             "Leave the flag out to run on the CPU."
         )
-
-
-def module_name(given: str) -> str:
-    if given.endswith(".py") or not given.replace(".", "_").isidentifier():
-        raise CouldNotRun(
-            f"This takes a module's name, such as my_port, and not {given!r}. "
-            "Modules are looked for in the current folder and on PYTHONPATH."
-        )
-    return given

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from safetensors import deserialize
 
 from parity_tests.errors import CouldNotRun
+from parity_tests.export.command import PATIENCE
 from parity_tests.processes.cache import cache_folder
 from parity_tests.processes.job import Job
 from parity_tests.traces.divergence import Divergence, Run
 from parity_tests.traces.trace import read_header, read_step
-from parity_tests.train.own_model import PATIENCE, OwnModel
+from parity_tests.train.own_model import OwnModel
 from parity_tests.train.record import Record
 from parity_tests.train.sides import ORACLE, Plan, Side, ask_to_start, require_wheel
 

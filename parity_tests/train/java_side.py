@@ -1,4 +1,4 @@
-"""python -m parity_tests.train.java_side JVM_OPTION ...: the Java side of `train`."""
+"""This child is the Java side of `train`."""
 
 import json
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import jpype
 import psutil
 
-from parity_tests.processes.channel import Channel, Refusal, peak_memory, run_child
+from parity_tests.errors import CouldNotRun
+from parity_tests.processes.channel import Channel, peak_memory
 from parity_tests.processes.jvm import java_class
 
 
@@ -54,8 +55,4 @@ def main(channel: Channel, *options: str) -> None:
         try:
             channel.serve_calls(Runs(new_run))
         except tuple(map(jpype.JClass, refusals)) as error:
-            raise Refusal(error.getMessage()) from None
-
-
-if __name__ == "__main__":
-    run_child(main)
+            raise CouldNotRun(error.getMessage()) from None

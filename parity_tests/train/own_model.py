@@ -6,27 +6,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from parity_tests.errors import CouldNotRun
-from parity_tests.processes import launches
+from parity_tests.export.command import export_loaded, load
 from parity_tests.processes.cache import cache_folder
-from parity_tests.processes.job import Job, start_job
+from parity_tests.processes.job import Job
 from parity_tests.train.sides import Plan, Side
 
-PATIENCE = 6 * 3600  # a large model in a precision that the processor lacks
 _MOST_STEPS = 200  # unless more are asked for
-
-
-def start_source(stack: ExitStack) -> Job:
-    return stack.enter_context(start_job("Your function", launches.module("export")))
-
-
-def load(source: Job, target: str, seed: int, threads: int = 1) -> None:
-    module, _, function = target.partition(":")
-    if not function.isidentifier():
-        raise CouldNotRun(f"This takes MODULE:FUNCTION, such as my_model:build, not {target!r}.")
-    launches.module_name(module)
-    source.ask("start", target, seed, threads)
-    source.receive(PATIENCE)
 
 
 class OwnModel:
@@ -35,8 +20,7 @@ class OwnModel:
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
         load(source, settings.workload, settings.seed, settings.threads)
         (self._folder / "optimizer.json").write_text(json.dumps(source.call("optimizer")))
-        source.ask("export", str(self._folder / "model.safetensors"), settings.precision)
-        self.notes: list[str] = source.receive(PATIENCE)
+        self.notes = export_loaded(source, self._folder / "model.safetensors", settings.precision)
         if settings.steps is None:
             in_a_step = settings.accumulate * plan.ranks
             steps = -(-source.call("count", _MOST_STEPS * in_a_step) // in_a_step)

@@ -1,4 +1,4 @@
-"""python -m parity_tests.train.python_side AMP_MODULE: one Python side of `train`."""
+"""This child is one Python side of `train`."""
 
 import importlib
 import io
@@ -16,8 +16,10 @@ from safetensors.torch import load_file, save_file
 from torch._C._distributed_c10d import FileStore
 from torch.utils.data import TensorDataset
 
+from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers
-from parity_tests.processes.channel import Channel, Refusal, peak_memory, run_child
+from parity_tests.processes.channel import Channel, peak_memory
+from parity_tests.processes.user_code import users_code
 from python_ref import Recorder, TooManySkipsError
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import Settings
@@ -114,7 +116,7 @@ class OwnRun(WatchedRun):
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
         outputs = function.outputs_of(self._own.model(*batch))
         if not outputs or outputs[0].numel() != 1 or not outputs[0].requires_grad:
-            raise Refusal("model(*batch) must return the loss: one value, with a gradient.")
+            raise CouldNotRun("model(*batch) must return the loss: one value, with a gradient.")
         return outputs[0]
 
     def _draw_batches(self) -> Iterator[list[torch.Tensor]]:
@@ -128,11 +130,11 @@ class OwnRun(WatchedRun):
         self._recorder.inputs(*chain.from_iterable(batches))
 
     def step(self) -> Result:
-        with function.users_code("A step"):
+        with users_code("A step"):
             try:
                 return super().step()
             except TooManySkipsError as error:  # which needs no traceback
-                raise Refusal(str(error)) from None
+                raise CouldNotRun(str(error)) from None
 
     def groups(self) -> list[dict[str, Any]]:
         return optimizers.groups_of(self._own.optimizer)
@@ -161,11 +163,4 @@ class Runs:
 
 
 def main(channel: Channel, amp: str) -> None:
-    try:
-        channel.serve_calls(Runs(amp))
-    except (CheckpointError, TooManySkipsError) as error:
-        raise Refusal(str(error)) from None
-
-
-if __name__ == "__main__":
-    run_child(main)
+    channel.serve_calls(Runs(amp), CheckpointError, TooManySkipsError)

@@ -1,6 +1,5 @@
 """Starts the processes that train, and makes sure that they run on what they should."""
 
-import importlib.util
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -10,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.processes import java_build, launches
+from parity_tests.processes import launches
 from parity_tests.processes.job import Job, start_job
+from parity_tests.processes.natives import wheel_libtorch
 from python_ref.workloads.settings import Settings
 
 ORACLE = "torch"
@@ -40,18 +40,6 @@ class Plan:
         return "cpu" if self.on_wheel else self.settings.device
 
 
-def wheel_libtorch(otherwise: str = " Or measure with --natives maven.") -> Path:
-    version, found = java_build.installed_torch(), importlib.util.find_spec("torch")
-    if version not in java_build.BINDINGS or not found or not found.origin:
-        newest = f"torch=={max(java_build.BINDINGS)}"
-        raise CouldNotRun(
-            f"Java cannot run on the libtorch of torch {version}, since the binding is built for "
-            f"{' and '.join(java_build.BINDINGS)}. Install amp-parity with `pip install . "
-            f"{newest}`, of which only `pip install {newest}` is left to do here.{otherwise}"
-        )
-    return Path(found.origin).parent / "lib"
-
-
 def java_arguments(plan: Plan) -> list[str]:
     given = asdict(plan.settings) | {"libtorch": wheel_libtorch() if plan.on_wheel else None}
     given["exported"] = plan.exported
@@ -77,10 +65,10 @@ def start_process(
 ) -> Job:
     if kind == "java":
         options = launches.jvm_options(device=natives, as_users_have_it=is_timed)
-        command = launches.module("train.java_side", *options)
+        command = launches.child("train.java_side", *options)
         environment = {**environment, **launches.JAVA_LOCALE}
     else:
-        command = launches.module("train.python_side", _AMP_MODULES[kind])
+        command = launches.child("train.python_side", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from parity_tests.processes.natives import wheel_libtorch
 from parity_tests.traces.compare import Traces
-from parity_tests.train.sides import wheel_libtorch
 from tests.support import ROOT, edit, java_command, run
 
 pytestmark = pytest.mark.long

@@ -13,10 +13,10 @@ import torch
 from parity_tests.cli.export import export as export_command
 from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers, sample
+from parity_tests.export.command import start_source
 from parity_tests.export.export import export
-from parity_tests.processes.channel import Refusal
 from parity_tests.train.comparison import Comparison
-from parity_tests.train.own_model import OwnModel, start_source
+from parity_tests.train.own_model import OwnModel
 from parity_tests.train.sides import Plan, start_sides
 from python_ref._files.output import OutputError
 from python_ref.checkpoint import CheckpointError, save_weights
@@ -45,11 +45,11 @@ def exported(name, file):
         ("maximizing", "Adam has no maximize"),
         ("batches_of_dicts", r"holds \(dict\).*tuple of tensors"),
         ("only_a_model", r"returned a Linear.*\(model, optimizer, batches\)"),
-        ("missing", "has no attribute 'missing'"),
+        ("missing", "has no function named missing"),
     ],
 )
 def test_what_java_would_not_match_is_refused_by_name(name, words, tmp_path):
-    with pytest.raises(Refusal, match=words):
+    with pytest.raises(CouldNotRun, match=words):
         exported(name, tmp_path / "model")
     assert list(tmp_path.iterdir()) == []
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import python_ref
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 from python_ref.checkpoint import Checkpoint, CheckpointError, Progress, save_weights
 from python_ref.workloads.settings import Settings
 from python_ref.workloads.trainer import Trainer

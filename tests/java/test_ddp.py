@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from safetensors import deserialize
 
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 from tests.support import ROOT, java_command, run
 
 PAST_A_BUCKET = 7_000_000  # floats, which are more than 25 MB

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from parity_tests import CouldNotRun
-from parity_tests.loop.child import check_in_a_child
+from parity_tests.loop.command import check_in_a_child
 from tests.support import ROOT, amp_parity, processes_marked, run
 
 EXAMPLE = ROOT / "examples/training_loop"
@@ -59,7 +59,7 @@ def test_the_example_passes_from_the_shell_and_from_pytest(tmp_path):
         ("import not_there", "No module named 'not_there'. Modules are looked for"),
         ("def other(): pass", "theirs has no function named train"),
         ("def train(: pass", "SyntaxError"),
-        ("import sys; sys.exit(0)", "while theirs was imported"),
+        ("import sys; sys.exit(0)", "Importing theirs failed"),
         ("def train(): raise KeyError('mine')", "raised KeyError: 'mine'"),
         ("def train(): raise SystemExit(0)", "raised SystemExit: 0"),
         ("import os\ndef train(): os._exit(0)", "exited with status 0 before step 1"),

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import jpype
 
-from parity_tests.processes.channel import run_child
 from parity_tests.processes.jvm import java_class
 
 OWN_TESTS = [f"ampparity.amp.{name}Test" for name in ("Autocast", "GradScaler", "Guards")]
@@ -61,7 +60,3 @@ class Host:
 def main(channel, folder, bridge, *options):
     with java_class("javax.tools.ToolProvider", options) as tools:
         channel.serve(Host(Path(folder), bridge, tools.getSystemJavaCompiler()).answer)
-
-
-if __name__ == "__main__":
-    run_child(main)

@@ -13,8 +13,9 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from parity_tests.export.command import start_source
 from parity_tests.train.comparison import Comparison
-from parity_tests.train.own_model import OwnModel, start_source
+from parity_tests.train.own_model import OwnModel
 from parity_tests.train.sides import Plan, start_sides
 from python_ref.workloads.settings import Settings
 from tests.support import amp_parity, java_command, run

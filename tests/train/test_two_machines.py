@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from parity_tests.train.sides import wheel_libtorch
+from parity_tests.processes.natives import wheel_libtorch
 from tests.support import ROOT, amp_parity, eventually, java_command
 from tests.train.test_train_commands import weights
 

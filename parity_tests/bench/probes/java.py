@@ -1,10 +1,10 @@
-"""python -m parity_tests.bench.probes.java LIBTORCH JVM_OPTION ...: calls our jars by JPype."""
+"""This child calls our jars by JPype."""
 
 from typing import Any
 
 import jpype
 
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
 from parity_tests.processes.jvm import java_class
 
 _DTYPES = {"float32": "Float", "float64": "Double", "bfloat16": "BFloat16", "float16": "Half"}
@@ -125,7 +125,3 @@ def main(channel: Channel, libtorch: str, *options: str) -> None:
         if libtorch:
             natives.use(jpype.JClass("java.io.File")(libtorch).toPath())
         channel.serve_calls(Probes())
-
-
-if __name__ == "__main__":
-    run_child(main)

@@ -1,4 +1,4 @@
-"""python -m parity_tests.bench.probes.python: the same runs as the Java probe's, in Python."""
+"""This child makes the same runs as the Java probe's, in Python."""
 
 import importlib
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 import python_ref
 from parity_tests.bench import timing
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
 
 
 class Probes:
@@ -73,7 +73,3 @@ class Probes:
 def main(channel: Channel) -> None:
     torch.set_num_threads(1)
     channel.serve_calls(Probes())
-
-
-if __name__ == "__main__":
-    run_child(main)

@@ -1,6 +1,6 @@
-"""python -m parity_tests.ports.drivers.java PORT_CLASS JVM_OPTION ...: drives an `AmpPort`."""
+"""This child drives an `AmpPort`."""
 
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
 from parity_tests.processes.jvm import java_class
 
 
@@ -8,7 +8,3 @@ def main(channel: Channel, port_class: str, *options: str) -> None:
     with java_class("ampparity.bridge.Driver", options) as new_driver:
         answer = new_driver(port_class).answer
         channel.serve(lambda request: answer(request.decode()).encode() + b"\n")
-
-
-if __name__ == "__main__":
-    run_child(main)

@@ -1,4 +1,4 @@
-"""python -m parity_tests.ports.search.draw: runs the machines, apart from the user's hypothesis."""
+"""This child runs the machines, apart from the user's hypothesis."""
 
 import sys
 import zlib
@@ -13,7 +13,7 @@ from parity_tests.ports.search.machines import (
     ProgramMachine,
     ScalerMachine,
 )
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.features import Feature
 
@@ -49,7 +49,3 @@ def main(channel: Channel) -> None:
         if isinstance(module, ModuleType) and not name.startswith("hypothesis"):
             vars(module).pop("__file__", None)
     channel.serve_calls(Drawer())
-
-
-if __name__ == "__main__":
-    run_child(main)

@@ -57,7 +57,7 @@ def drawing(
         if None in texts:
             home = {"HYPOTHESIS_STORAGE_DIRECTORY": str(cache_folder() / "hypothesis")}
             job = stack.enter_context(
-                start_job("The search", launches.module("ports.search.draw"), home)
+                start_job("The search", launches.child("ports.search.draw"), home)
             )
             stack.callback(thread.shutdown, cancel_futures=True)
             stack.callback(job.kill)

@@ -11,13 +11,16 @@ import cloudpickle
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.ports.subjects.subject import Launch
-from parity_tests.processes.launches import JAVA_LOCALE, jvm_options, module, module_name
+from parity_tests.processes.launches import JAVA_LOCALE, child, jvm_options
+from parity_tests.processes.user_code import module_name
 from parity_tests.protocol.profiles import options_of, text_of_profile
 from python_ref.state.schedules import Profile, Torch
 
 
 def python_port(name: str) -> Launch:
-    return Launch(module("ports.drivers.python", module_name(name), "."), flags=("--python", name))
+    return Launch(
+        child("ports.drivers.python.serving", module_name(name), "."), flags=("--python", name)
+    )
 
 
 def java_port(port_class: str, classpath: str | None = None, device: str = "cpu") -> Launch:
@@ -25,7 +28,7 @@ def java_port(port_class: str, classpath: str | None = None, device: str = "cpu"
     options = jvm_options([jar for entry in entries for jar in _expanded(entry)], device)
     return Launch(
         # A check is over before the optimising compiler would pay for itself.
-        module("ports.drivers.java", port_class, *options, "-XX:TieredStopAtLevel=1"),
+        child("ports.drivers.java", port_class, *options, "-XX:TieredStopAtLevel=1"),
         flags=("--java", port_class, *(["--classpath", classpath] if classpath else [])),
         # What a thread's cache holds counts as in use, which would blame a leak on the next call.
         environment=(("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0"), *JAVA_LOCALE.items()),
@@ -43,22 +46,22 @@ def command_port(command: str) -> Launch:
 
 
 def oracle() -> Launch:
-    return Launch(module("ports.drivers.python", "torch.amp"), "torch", is_ours=True)
+    return Launch(child("ports.drivers.python.serving", "torch.amp"), "torch", is_ours=True)
 
 
 def profiled(profile: Profile) -> Launch:
     text = text_of_profile(profile)
-    command = module("ports.drivers.python.profiled", "torch.amp", text)
+    command = child("ports.drivers.python.profiled", "torch.amp", text)
     return Launch(command, "profile", ("--profile", text), is_ours=True)
 
 
 def scheduled(schedule: type) -> Launch:
     pickled = cloudpickle.dumps(schedule).hex()
-    return Launch(module("ports.drivers.python.scheduled", pickled, *sys.path), schedule.__name__)
+    return Launch(child("ports.drivers.python.scheduled", pickled, *sys.path), schedule.__name__)
 
 
 def reference(guards: Torch) -> Launch:
-    command = module("ports.drivers.python.profiled", "python_ref", text_of_profile(guards))
+    command = child("ports.drivers.python.profiled", "python_ref", text_of_profile(guards))
     return Launch(command, "reference", is_ours=True)
 
 

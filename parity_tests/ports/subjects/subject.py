@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.processes.child import Child, Trouble, describe_tail
+from parity_tests.processes.child import Child, Trouble
 from parity_tests.protocol import DEVICE_VARIABLE, VERSION, ops, wire
 from parity_tests.protocol.answers import Greeting, Observation
 from parity_tests.protocol.features import SCHEDULE, Feature, Lack
@@ -74,9 +74,7 @@ class Subject:
                 said = _read(next(child.answers(max(HELLO_SECONDS, self._patience))), 0, _greeting)
             except Trouble as trouble:
                 self.close()
-                raise CouldNotRun(
-                    f"{name} {trouble}, when asked hello.{describe_tail(child.tail)}"
-                ) from None
+                raise child.failure(name, f"{trouble}, when asked hello.") from None
             name = self.launch.name or " ".join(said.name.split())[:80] or name
             self._greeting = self._accepted(msgspec.structs.replace(said, name=name))
         return self._greeting

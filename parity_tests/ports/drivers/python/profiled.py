@@ -1,7 +1,4 @@
-"""python -m parity_tests.ports.drivers.python.profiled MODULE PROFILE
-
-The reference's scaler with that profile, beside that module's autocast.
-"""
+"""This child serves the reference's scaler with a profile, beside a module's autocast."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,7 +8,7 @@ from typing import Any
 
 import python_ref
 from parity_tests.ports.drivers.python.serving import serve
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
 from parity_tests.protocol.profiles import options_of, read_profile
 from python_ref.state.schedules import Profile, Torch
 
@@ -31,7 +28,3 @@ def _load(module: str, profile: Profile) -> object:
 
 def main(channel: Channel, module: str, profile: str) -> None:
     serve(channel, profile, partial(_load, module, read_profile(profile)))
-
-
-if __name__ == "__main__":
-    run_child(main)

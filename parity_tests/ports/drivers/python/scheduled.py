@@ -1,7 +1,4 @@
-"""python -m parity_tests.ports.drivers.python.scheduled PICKLED_CLASS FOLDER ...
-
-The reference's scaler, with its scale moved by a user's `Schedule`, beside torch's autocast.
-"""
+"""This child serves the reference's scaler, with its scale moved by a user's `Schedule`."""
 
 import pickle
 from dataclasses import replace
@@ -13,7 +10,8 @@ import torch
 
 from parity_tests.ports.drivers.python.constructor import Constructor
 from parity_tests.ports.drivers.python.serving import serve
-from parity_tests.processes.channel import Channel, run_child
+from parity_tests.processes.channel import Channel
+from parity_tests.processes.user_code import look_in, users_code
 from parity_tests.protocol import ops
 from python_ref import GradScaler
 from python_ref.state.scaler import Found
@@ -47,14 +45,12 @@ class _Scheduled(GradScaler):
 
 
 def _load(pickled: str) -> object:
-    new_schedule = Constructor(pickle.loads(bytes.fromhex(pickled)), is_schedule=True)
+    with users_code("Loading the schedule"):
+        new_schedule = Constructor(pickle.loads(bytes.fromhex(pickled)), is_schedule=True)
     new_schedule.for_a_trial()
     return SimpleNamespace(GradScaler=partial(_Scheduled, new_schedule), autocast=torch.autocast)
 
 
 def main(channel: Channel, pickled: str, *folders: str) -> None:
-    serve(channel, "schedule", partial(_load, pickled), folders)
-
-
-if __name__ == "__main__":
-    run_child(main)
+    look_in(folders)
+    serve(channel, "schedule", partial(_load, pickled))

@@ -1,4 +1,4 @@
-"""python -m parity_tests.export: exports a user's model, and hands out its batches."""
+"""This child exports a user's model, and hands out its batches."""
 
 import logging
 import warnings
@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers
 from parity_tests.export.export import export
-from parity_tests.processes.channel import Channel, Refusal, run_child
+from parity_tests.processes.channel import Channel
+from parity_tests.processes.user_code import users_code
 from python_ref.checkpoint import CheckpointError
 
 
@@ -44,18 +46,20 @@ class Source:
     def write_batches(self, files: list[str]) -> None:
         for file in files:
             if (batch := next(self._batches, None)) is None:
-                raise Refusal("The batches have run out. Return a list of them, or lower --steps.")
+                raise CouldNotRun(
+                    "The batches have run out. Return a list of them, or lower --steps."
+                )
             save_file({str(index): tensor for index, tensor in enumerate(batch)}, file)
 
     def _ahead(self, count: int) -> list[list[torch.Tensor]]:
         if not (first := list(islice(self._batches, count))):
-            raise Refusal("There are no batches. Return at least one.")
+            raise CouldNotRun("There are no batches. Return at least one.")
         self._batches = chain(first, self._batches)
         return first
 
     def _epochs(self) -> Iterator[list[torch.Tensor]]:
         """Until a pass is empty, as the second over a generator is."""
-        with function.users_code("Reading the batches"):
+        with users_code("Reading the batches"):
             while (first := next(epoch := iter(self._own.batches), None)) is not None:
                 yield from map(function.tensors_of, chain([first], epoch))
 
@@ -63,11 +67,4 @@ class Source:
 def main(channel: Channel) -> None:
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.CRITICAL)
-    try:
-        channel.serve_calls(Source())
-    except CheckpointError as error:
-        raise Refusal(str(error)) from None
-
-
-if __name__ == "__main__":
-    run_child(main)
+    channel.serve_calls(Source(), CheckpointError)

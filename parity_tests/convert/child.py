@@ -1,8 +1,9 @@
-"""python -m parity_tests.convert.__main__ IN OUT MODEL_KEY"""
+"""This is the child's side of `convert`."""
 
 from pathlib import Path
 
-from parity_tests.processes.channel import Channel, Refusal, run_child
+from parity_tests.errors import CouldNotRun
+from parity_tests.processes.channel import Channel
 from python_ref.checkpoint import CheckpointError
 from python_ref.checkpoint._convert import convert
 
@@ -11,8 +12,4 @@ def main(channel: Channel, source: str, target: str, model: str) -> None:
     try:
         channel.report(convert(Path(source), Path(target), model))
     except CheckpointError as error:
-        raise Refusal(str(error)) from None
-
-
-if __name__ == "__main__":
-    run_child(main)
+        raise CouldNotRun(str(error)) from None
