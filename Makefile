@@ -32,12 +32,10 @@ lint: .venv/installed
 format: java
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(MVN) -Plint spotless:apply
+	$(MVN) -Plint,benchmarks spotless:apply
 
-junit: java
-	@echo "Running Spotless, Error Prone and JUnit"
-	rm -rf java/*/target
-	mvn --batch-mode --no-transfer-progress -Plint test
+junit: .venv/installed
+	$(BIN)/python -m tests.java.checked_build
 
 # The HTML pages are tested in it.
 chromium:

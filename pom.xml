@@ -14,7 +14,6 @@
     <module>java/workloads</module>
     <module>java/bridge</module>
     <module>java/testkit</module>
-    <module>java/benchmarks</module>
   </modules>
 
   <properties>
@@ -97,16 +96,6 @@
       <plugin>
         <artifactId>maven-dependency-plugin</artifactId>
         <version>3.8.1</version>
-        <executions>
-          <!-- For tests/project/test_signatures.py: mvn -N dependency:copy@japicmp -->
-          <execution>
-            <id>japicmp</id>
-            <inherited>false</inherited>
-            <configuration>
-              <artifact>com.github.siom79.japicmp:japicmp:0.26.1:jar:jar-with-dependencies</artifact>
-            </configuration>
-          </execution>
-        </executions>
       </plugin>
       <plugin>
         <artifactId>maven-source-plugin</artifactId>
@@ -195,6 +184,12 @@
       </dependencies>
     </profile>
 
+    <!-- JMH is only for amp-parity bench and the soak test. -->
+    <profile>
+      <id>benchmarks</id>
+      <modules><module>java/benchmarks</module></modules>
+    </profile>
+
     <!-- mvn -Plint verify checks; mvn -Plint spotless:apply formats. -->
     <profile>
       <id>lint</id>
@@ -219,25 +214,13 @@
           <plugin>
             <artifactId>maven-compiler-plugin</artifactId>
             <configuration>
-              <fork>true</fork>
+              <!-- .mvn/jvm.config opens javac to Error Prone, so that one JVM compiles all. -->
               <failOnWarning>true</failOnWarning>
               <compilerArgs>
                 <arg>-XDcompilePolicy=simple</arg>
                 <arg>-XDaddTypeAnnotationsToSymbol=true</arg>
                 <arg>--should-stop=ifError=FLOW</arg>
                 <arg>-Xplugin:ErrorProne -XepExcludedPaths:.*/generated-sources/.*</arg>
-                <!-- Each javac ends before the optimizing compiler would pay off. -->
-                <arg>-J-XX:TieredStopAtLevel=1</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.api=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.file=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.main=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.model=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.parser=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.processing=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.tree=ALL-UNNAMED</arg>
-                <arg>-J--add-exports=jdk.compiler/com.sun.tools.javac.util=ALL-UNNAMED</arg>
-                <arg>-J--add-opens=jdk.compiler/com.sun.tools.javac.code=ALL-UNNAMED</arg>
-                <arg>-J--add-opens=jdk.compiler/com.sun.tools.javac.comp=ALL-UNNAMED</arg>
               </compilerArgs>
               <annotationProcessorPaths combine.children="append">
                 <path>

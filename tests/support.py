@@ -66,9 +66,9 @@ def eventually(condition, seconds=60):
 
 
 @cache
-def java_command(main="ampparity.workloads.Train"):
+def java_command(main="ampparity.workloads.Train", *more_jars):
     (cached,) = (option for option in launches.jvm_options() if "javacpp.cachedir" in option)
-    classpath = os.pathsep.join(java_build.classpath())
+    classpath = os.pathsep.join([*java_build.classpath(), *more_jars])
     return ["java", "-XX:TieredStopAtLevel=1", cached, "-cp", classpath, main]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 
 from parity_tests.bench.results import Ratio, Samples
-from parity_tests.processes import launches
+from parity_tests.processes import java_build, launches
 from parity_tests.processes.job import Job, start_job
 from parity_tests.processes.natives import wheel_libtorch
 
@@ -25,7 +25,8 @@ _Entry = tuple[Job, str, Mapping[str, object]]
 
 
 def measure(device: str) -> Iterator[Ratio]:
-    options = [*launches.jvm_options(as_users_have_it=True), "-Djmh.ignoreLock=true"]
+    options = launches.jvm_options(java_build.benchmarks_classpath(), as_users_have_it=True)
+    options.append("-Djmh.ignoreLock=true")
     with ExitStack() as stack:
         python = stack.enter_context(start_job("torch", launches.child("bench.probes.python")))
         java = stack.enter_context(

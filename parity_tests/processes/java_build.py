@@ -19,14 +19,15 @@ from parity_tests.processes import family
 from parity_tests.processes.cache import cache_folder
 
 _PACKAGE = Path(__file__).parent.parent
-# By the version of libtorch: what makes Maven take that binding.
+# These flags make Maven take the binding for each version of libtorch.
 BINDINGS: dict[str, list[str]] = {"2.10.0": [], "2.13.0": ["-Dtorch=2.13"]}
+_MODULES = ("amp", "training", "workloads", "bridge", "testkit")
 _OLDEST_JDK = 17
 _BUILD_SECONDS = 1800  # a first build downloads about 150 MB
 
 
 def source_root() -> Path:
-    """Inside an installed wheel, or else the checkout."""
+    """Returns the folder of the top pom, which is inside an installed wheel or is the checkout."""
     return _PACKAGE / "maven" if (_PACKAGE / "maven").is_dir() else _PACKAGE.parent
 
 
@@ -57,104 +58,119 @@ def installed_torch() -> str:
 
 
 def binding_for(theirs: Sequence[str] = ()) -> str:
-    """The one that a user's classpath has, or else the nearest to the installed torch."""
+    """Returns the binding on a user's classpath, or else the nearest to the installed torch."""
     brought = (v for v in BINDINGS for jar in theirs if Path(jar).name.startswith(f"pytorch-{v}-"))
     return next(brought, None) or (min if installed_torch().startswith("2.10.") else max)(BINDINGS)
 
 
 def classpath(device: str = "cpu", binding: str | None = None) -> list[str]:
-    """Our jars and their dependencies, built first if need be."""
-    profiles = [*BINDINGS[binding or binding_for()], *["-Pcuda"] * (device == "cuda")]
-    root = source_root()
-    sources = sorted(
-        path.relative_to(root)
-        for pattern in ("pom.xml", "java/*/pom.xml", "java/*/src/main/**/*")
-        for path in root.glob(pattern)
-        if path.is_file()
-    )
-    digest = hashlib.sha256(f"{_platform()} {profiles}".encode())
-    for source in sources:
-        digest.update(
-            f"{source}\0".encode() + hashlib.sha256((root / source).read_bytes()).digest()
+    """Returns our jars and their dependencies, and builds them first if need be."""
+    return Build(device, binding).classpath(_MODULES)
+
+
+def benchmarks_classpath() -> list[str]:
+    """Returns what goes beside `classpath()` to run JMH and the soak test."""
+    return Build().classpath(["benchmarks"], "-Pbenchmarks")
+
+
+class Build:
+    """This is the build of the present sources. It has a folder for each module in the cache."""
+
+    def __init__(self, device: str = "cpu", binding: str | None = None) -> None:
+        self._flags = [f"-Djavacpp.platform={_platform()}", *BINDINGS[binding or binding_for()]]
+        if device == "cuda":
+            self._flags.append("-Pcuda")
+        self._sources = {
+            path.relative_to(source_root()): path.read_bytes()
+            for pattern in ("pom.xml", "java/*/pom.xml", "java/*/src/main/**/*")
+            for path in sorted(source_root().glob(pattern))
+            if path.is_file()
+        }
+        digest = hashlib.sha256(repr(self._flags).encode())
+        for name, content in self._sources.items():
+            digest.update(f"{name}\0".encode() + hashlib.sha256(content).digest())
+        self.folder = cache_folder() / "java" / digest.hexdigest()[:16]
+        # One lock serves all builds, since they also share Maven's repository.
+        self.lock = FileLock(self.folder.with_name("lock"))
+
+    def classpath(self, modules: Sequence[str], *flags: str) -> list[str]:
+        try:
+            with self.lock:
+                if not all(map(self._entries, modules)):
+                    self._build(flags)
+        except OSError as error:
+            raise CouldNotRun(
+                f"Cannot build the Java port in {self.folder.parent}: {error}. "
+                "Make room there, or point XDG_CACHE_HOME at a folder that you can write to."
+            ) from None
+        return list(dict.fromkeys(entry for module in modules for entry in self._entries(module)))
+
+    def run_maven(self, project: Path, *flags: str) -> subprocess.CompletedProcess[str]:
+        """Leaves each module's jar in its target folder, beside a list of what it needs."""
+        environment = {**os.environ, "JAVA_HOME": str(java_home())}
+        environment["MAVEN_OPTS"] = (
+            f"-XX:-UsePerfData -XX:TieredStopAtLevel=1 {os.getenv('MAVEN_OPTS', '')}"
         )
-    built = cache_folder() / "java" / digest.hexdigest()[:16]
-    try:
-        built.parent.mkdir(parents=True, exist_ok=True)
-        # One lock for all builds, since they also share Maven's repository.
-        with FileLock(built.parent / "lock"):
-            if not _entries(built):
-                _build(root, sources, built, profiles)
-    except OSError as error:
-        raise CouldNotRun(
-            f"Cannot build the Java port in {built.parent}: {error}. "
-            "Make room there, or point XDG_CACHE_HOME at a folder that you can write to."
-        ) from None
-    return _entries(built)
+        maven = shutil.which("mvn")
+        if maven is None:
+            raise CouldNotRun(
+                "There is no Maven on PATH. Install Maven 3.8 or later, so that mvn runs."
+            )
+        command = [
+            maven, "--batch-mode", "--threads=2", *self._flags, *flags, "package",
+            "dependency:build-classpath", "-DincludeScope=runtime", "-DexcludeGroupIds=ampparity",
+            "-Dmdep.outputFile=target/needs",
+        ]  # fmt: skip
+        try:
+            return family.run(
+                command, _BUILD_SECONDS, cwd=project, env=environment, stderr=subprocess.STDOUT
+            )
+        except subprocess.TimeoutExpired:
+            raise CouldNotRun(
+                f"Maven had not finished after {_BUILD_SECONDS} s. Check its access to the network."
+            ) from None
 
+    def keep(self, project: Path) -> None:
+        """Stores what Maven made there. A module that is stored may be in use, and so stays."""
+        for jar in project.glob("java/*/target/*.jar"):
+            stored = self.folder / jar.parent.parent.name
+            if not self._entries(stored.name):
+                stored.mkdir(parents=True, exist_ok=True)
+                (stored / "needs").unlink(missing_ok=True)
+                shutil.copy(jar, stored)
+                # It appears last and at once, since it says that the module is complete.
+                shutil.copy(jar.with_name("needs"), stored / "draft")
+                (stored / "draft").rename(stored / "needs")
 
-def _entries(built: Path) -> list[str]:
-    """Empty unless the build is there, and all that it needs."""
-    if not built.is_dir():
-        return []
-    dependencies = (built / "dependencies").read_text(encoding="utf-8").splitlines()
-    entries = [*map(str, sorted(built.glob("*.jar"))), *dependencies]
-    return entries if all(Path(entry).exists() for entry in entries) else []
+    def _entries(self, module: str) -> list[str]:
+        """Returns nothing unless the module's jar is there, and all that it needs."""
+        needs = self.folder / module / "needs"
+        jar = next(needs.parent.glob("*.jar"), None)
+        if jar is None or not needs.exists():
+            return []
+        entries = [str(jar), *needs.read_text(encoding="utf-8").split(os.pathsep)]
+        return entries if all(Path(entry).exists() for entry in entries) else []
 
-
-def _build(root: Path, sources: list[Path], built: Path, profiles: list[str]) -> None:
-    work = built.with_name("work")
-    shutil.rmtree(work, ignore_errors=True)
-    for source in sources:
-        (work / source).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(root / source, work / source)
-    _run_maven(work, root, profiles)
-    result = work / "result"
-    result.mkdir()
-    for jar in work.glob("java/*/target/*.jar"):
-        jar.rename(result / jar.name)
-    lists = (path.read_text(encoding="utf-8") for path in sorted(work.glob("java/*/target/needs")))
-    needed = dict.fromkeys(entry for text in lists for entry in text.split(os.pathsep))
-    foreign = [
-        entry for entry in needed if not Path(entry).resolve().is_relative_to(work.resolve())
-    ]
-    (result / "dependencies").write_text("\n".join(foreign), encoding="utf-8")
-    shutil.rmtree(built, ignore_errors=True)
-    result.rename(built)
-    shutil.rmtree(work)
-
-
-def _run_maven(work: Path, root: Path, profiles: list[str]) -> None:
-    environment = {**os.environ, "JAVA_HOME": str(java_home())}
-    environment["MAVEN_OPTS"] = (
-        f"-XX:-UsePerfData -XX:TieredStopAtLevel=1 {os.getenv('MAVEN_OPTS', '')}"
-    )
-    maven = shutil.which("mvn")
-    if maven is None:
-        raise CouldNotRun(
-            "There is no Maven on PATH. Install Maven 3.8 or later, so that mvn runs."
+    def _build(self, flags: Sequence[str]) -> None:
+        work = self.folder.with_name("work")
+        shutil.rmtree(work, ignore_errors=True)
+        for name, content in self._sources.items():
+            (work / name).parent.mkdir(parents=True, exist_ok=True)
+            (work / name).write_bytes(content)
+        size = "600 MB" if "-Pcuda" in self._flags else "150 MB"
+        print(
+            f"Building the Java port with Maven (the first build downloads {size})", file=sys.stderr
         )
-    size = "600 MB" if "-Pcuda" in profiles else "150 MB"
-    print(f"Building the Java port with Maven (the first build downloads {size})", file=sys.stderr)
-    command = [
-        maven, "--batch-mode", "--quiet", f"-Djavacpp.platform={_platform()}",
-        *profiles, "--threads=2", "-Dmaven.test.skip", "package",
-        "dependency:build-classpath", "-DincludeScope=runtime", "-Dmdep.outputFile=target/needs",
-    ]  # fmt: skip
-    try:
-        ran = family.run(
-            command, _BUILD_SECONDS, cwd=work, env=environment, stderr=subprocess.STDOUT
-        )
-    except subprocess.TimeoutExpired:
-        raise CouldNotRun(
-            f"Maven had not finished after {_BUILD_SECONDS} s. Check its access to the network."
-        ) from None
-    if ran.returncode != 0:
-        plain = re.sub(r"\x1b\[\d*m", "", ran.stdout).partition("[ERROR] -> [Help 1]")[0]
-        first_errors = "\n".join(plain.replace(str(work), str(root)).splitlines()[:12])
-        raise CouldNotRun(
-            f"The Java build failed. Mend what Maven names, or its access to the network:\n"
-            f"{first_errors}"
-        )
+        ran = self.run_maven(work, "--quiet", "-Dmaven.test.skip", *flags)
+        if ran.returncode != 0:
+            plain = re.sub(r"\x1b\[\d*m", "", ran.stdout).partition("[ERROR] -> [Help 1]")[0]
+            first_errors = "\n".join(plain.replace(str(work), str(source_root())).splitlines()[:12])
+            raise CouldNotRun(
+                f"The Java build failed. Mend what Maven names, or its access to the network:\n"
+                f"{first_errors}"
+            )
+        self.keep(work)
+        shutil.rmtree(work)
 
 
 def _platform() -> str:

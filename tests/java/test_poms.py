@@ -37,6 +37,14 @@ def test_of_the_profiles_that_gradle_activates_linux_comes_last():
     assert platforms[-1] == "linux-x86_64"
 
 
+def test_only_the_benchmarks_bring_jmh():
+    def has_jmh(classpath):
+        return any(re.search("^jmh|benchmarks", Path(jar).name) for jar in classpath)
+
+    assert not has_jmh(java_build.classpath())
+    assert has_jmh(java_build.benchmarks_classpath())
+
+
 def installed_in(repository):
     """Lays our poms and jars out as `mvn install` does."""
     for pom in POMS:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from parity_tests.processes import java_build
 from tests.support import java_command, run
 
 MOST_BYTES_A_STEP = 16
@@ -12,7 +13,7 @@ HEAP = ["-Xms64m", "-Xmx64m", "-XX:+AlwaysPreTouch", "-XX:+UseSerialGC"]
 
 
 def soak(kind, steps, folder):
-    java, *rest = java_command("ampparity.benchmarks.Soak")
+    java, *rest = java_command("ampparity.benchmarks.Soak", *java_build.benchmarks_classpath())
     result = run(
         [java, *HEAP, "-Dorg.bytedeco.javacpp.maxPhysicalBytes=0", *rest, kind, steps, folder],
         folder,

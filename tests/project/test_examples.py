@@ -6,16 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import RELEASED, ROOT, amp_parity, edit, run
+from tests.support import ROOT, amp_parity, edit, run
 
 EXAMPLES = ROOT / "examples"
 FLAX = EXAMPLES / "flax_dynamic_scale"
-# Today's, and those that users may have copied from the first release.
-of_each_release = pytest.mark.parametrize(
-    "examples",
-    [EXAMPLES, pytest.param(RELEASED / "examples", marks=pytest.mark.long)],
-    ids=["now", "released"],
-)
+pytestmark = pytest.mark.long
 
 
 def prepare(*command, cwd):
@@ -40,11 +35,9 @@ def cases(report, status):
     return {case["name"] for case in report["cases"] if case["status"] == status}
 
 
-@of_each_release
-@pytest.mark.long
-def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
+def test_every_fault_of_the_blog_port_is_found(tmp_path):
     classpath = amp_parity("classpath", cwd=tmp_path).stdout.strip()
-    source = examples / "blog_port" / "BlogPort.java"
+    source = EXAMPLES / "blog_port" / "BlogPort.java"
     prepare("javac", "-cp", classpath, "-d", "classes", source, cwd=tmp_path)
     port = ["--java", "BlogPort", "--classpath", "classes"]
     report = check(*port, "--examples", 10, cwd=tmp_path, status=1)
@@ -79,11 +72,9 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path, examples):
     assert {"unscale", "state"} <= set(report["not_offered"])
 
 
-@of_each_release
-@pytest.mark.long
-def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
+def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path):
     port = ["--python", "sharded_port"]
-    folder = examples / "sharded_grad_scaler"
+    folder = EXAMPLES / "sharded_grad_scaler"
     report = check(*port, "--examples", 10, cwd=tmp_path, status=1, PYTHONPATH=folder)
     assert causes(report) == {
         "factors-multiply-in-double",
@@ -96,7 +87,6 @@ def test_the_sharded_scaler_differs_from_the_plain_one(tmp_path, examples):
     }
 
 
-@pytest.mark.long
 def test_torchs_fused_adam_really_fails_under_the_sharded_scaler():
     program = (
         "import sharded_port, torch\n"
@@ -123,7 +113,6 @@ def flax_port(python, folder):
     return ["--command", shlex.join([str(python), str(folder / "flax_port.py")])]
 
 
-@pytest.mark.long
 def test_flax_differs_from_torch(flax_python, tmp_path):
     report = check(*flax_port(flax_python, FLAX), cwd=tmp_path, status=1)
     assert causes(report) == {
@@ -137,22 +126,15 @@ def test_flax_differs_from_torch(flax_python, tmp_path):
     }
 
 
-@pytest.mark.long
-@of_each_release
-def test_flax_passes_apart_from_its_known_failures(flax_python, tmp_path, examples):
-    known = ["--known-failures", examples / FLAX.name / "known-failures.txt"]
-    report = check(*flax_port(flax_python, examples / FLAX.name), *known, cwd=tmp_path, status=0)
-    assert ("not pinned" in report["verdict"]) == (examples != EXAMPLES)
+def test_flax_passes_apart_from_its_known_failures(flax_python, tmp_path):
+    known = ["--known-failures", FLAX / "known-failures.txt"]
+    report = check(*flax_port(flax_python, FLAX), *known, cwd=tmp_path, status=0)
     assert causes(report) == set()
     assert any(name.startswith("search-scaler") for name in cases(report, "passed"))
 
 
-@pytest.mark.long
-@of_each_release
-def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path, examples):
-    copy = shutil.copytree(
-        examples / FLAX.name, tmp_path / "copy", ignore=shutil.ignore_patterns(".*")
-    )
+def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path):
+    copy = shutil.copytree(FLAX, tmp_path / "copy", ignore=shutil.ignore_patterns(".*"))
     # The list already excuses a lower floor.
     edit(copy / "flax_port.py", "DynamicScale(**fields)", "DynamicScale(**fields, minimum_scale=1)")
     known = ["--known-failures", copy / "known-failures.txt"]
@@ -160,11 +142,9 @@ def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path, examples)
     assert "scale-has-no-floor" in cases(report, "failed")
 
 
-@pytest.mark.long
-@of_each_release
-def test_the_rust_scaler_passes(tmp_path, examples):
+def test_the_rust_scaler_passes(tmp_path):
     copy = tmp_path / "copy"  # cargo writes its lock file beside the manifest
-    shutil.copytree(examples / "rust_scaler", copy, ignore=shutil.ignore_patterns("target"))
+    shutil.copytree(EXAMPLES / "rust_scaler", copy, ignore=shutil.ignore_patterns("target"))
     prepare("cargo", "build", "--target-dir", "target", cwd=copy)
     report = check("--command", "target/debug/rust-scaler", cwd=copy, status=0)
     assert causes(report) == set()

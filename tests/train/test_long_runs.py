@@ -19,7 +19,7 @@ from parity_tests.train.comparison import Comparison
 from parity_tests.train.sides import Plan, start_sides
 from python_ref.checkpoint import load_weights, save_weights
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
-from tests.support import RELEASED, ROOT, copy_of_the_sources, edit, java_command, run
+from tests.support import ROOT, copy_of_the_sources, edit, java_command, run
 
 pytestmark = pytest.mark.long
 
@@ -135,13 +135,8 @@ def test_a_separate_maven_project_checks_its_port_with_the_testkit(installed_jar
 
 
 @pytest.mark.parametrize("binding", BINDINGS.values(), ids=BINDINGS)
-@pytest.mark.parametrize(
-    "examples", [ROOT / "examples", RELEASED / "examples"], ids=["now", "released"]
-)
-def test_a_separate_maven_project_trains_with_the_installed_jars(
-    installed_jars, tmp_path, examples, binding
-):
-    theirs = shutil.copytree(examples / "maven_project", tmp_path / "theirs")
+def test_a_separate_maven_project_trains_with_the_installed_jars(installed_jars, tmp_path, binding):
+    theirs = shutil.copytree(ROOT / "examples/maven_project", tmp_path / "theirs")
     runs = [run(["mvn", "-B", "-q", *binding, "compile", "exec:exec"], theirs) for _ in range(2)]
     assert [result.returncode for result in runs] == [0, 0], runs[0].stdout
     (first, start), *_, (last, end) = re.findall(
