@@ -62,7 +62,7 @@ def source_of(fault):
 
 
 def test_every_cause_has_a_faulty_loop_and_a_row_in_the_manual():
-    page = (ROOT / "docs/loops.md").read_text()
+    page = (ROOT / "docs/guide-training-script.md").read_text()
     assert {cause for loop in loops_in(faulty) for cause in loop.causes} == set(faults._CAUSES)
     assert [cause for cause in faults._CAUSES if f"| `{cause}` |" not in page] == []
 

@@ -30,7 +30,8 @@ def test_the_manual_shows_what_the_example_prints_whatever_the_loop_prints(tmp_p
     (tmp_path / "my_loop.py").write_text((EXAMPLE / "my_loop.py").read_text() + noise)
     result = loop("my_loop:clip_too_early", cwd=tmp_path, status=1)
     assert (
-        f"\n{result.stdout.replace(f'{tmp_path}/', '')}```" in (ROOT / "docs/loops.md").read_text()
+        f"\n{result.stdout.replace(f'{tmp_path}/', '')}```"
+        in (ROOT / "docs/guide-training-script.md").read_text()
     )
     report = report_in(tmp_path)
     assert (report["format"], report["version"], report["exit_status"]) == ("amp-parity-loop", 1, 1)

@@ -31,7 +31,7 @@ def test_from_a_folder_of_their_own_a_failure_prints_the_program_and_the_table(t
 
 
 def test_the_manual_shows_the_example_and_names_the_whole_api():
-    page = (ROOT / "docs/your-own-tests.md").read_text()
+    page = (ROOT / "docs/guide-scaler-and-autocast.md").read_text()
     assert (EXAMPLE / "test_my_port.py").read_text() in page
     assert [name for name in parity_tests.__all__ if not re.search(f"`{name}[`(.]", page)] == []
     assert all(getattr(parity_tests, name) for name in parity_tests.__all__)

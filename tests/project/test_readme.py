@@ -57,7 +57,7 @@ def test_the_first_command_passes():
 
 @pytest.mark.long
 def test_the_first_loop_of_the_java_guide_learns(tmp_path):
-    guide = (ROOT / "docs/java.md").read_text()
+    guide = (ROOT / "docs/libraries.md").read_text()
     (tmp_path / "FirstLoop.java").write_text(blocks("java", guide)[0])
     result = run(["bash", "-c", re.search("`(java -cp .*?)`", guide)[1]], tmp_path, PATH=PATH)
     assert_learns([line.split()[0] for line in result.stdout.splitlines()])
@@ -66,8 +66,8 @@ def test_the_first_loop_of_the_java_guide_learns(tmp_path):
 @pytest.mark.long
 def test_the_guides_groups_and_checkpoint_run(tmp_path):
     groups, checkpoint = (
-        blocks("java", (ROOT / f"docs/{page}.md").read_text())[0]
-        for page in ("own-model", "checkpoints")
+        blocks("java", (ROOT / f"docs/{page}.md").read_text())[index]
+        for page, index in (("guide-java-run", 0), ("libraries", 1))
     )
     (tmp_path / "Guide.java").write_text(
         """import ampparity.amp.*; import ampparity.training.*; import java.nio.file.Path;

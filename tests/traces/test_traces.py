@@ -179,7 +179,7 @@ def test_all_nans_are_equal_and_zeros_have_their_sign(tmp_path):
 
 
 def test_the_trace_in_the_manual_is_read(tmp_path):
-    text = (ROOT / "docs/traces.md").read_text().partition("```json\n")[2].partition("```")[0]
+    text = (ROOT / "docs/formats.md").read_text().partition("```json\n")[2].partition("```")[0]
     for name in "ab":
         (tmp_path / name).write_text(text)
     assert Traces(tmp_path / "a", tmp_path / "b").exit_status == 0
