@@ -1,1 +1,1 @@
-"""`amp-parity bench`: the sides take turns within one run, and only ratios are judged."""
+"""`amp-parity bench` reports ratios of times. The sides take turns, since a machine drifts."""

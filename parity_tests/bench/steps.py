@@ -1,92 +1,96 @@
-"""Whole training steps, on one thread."""
+"""Times whole training steps, on one thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 
-from parity_tests.bench.results import Ratio, Samples
+from parity_tests.bench.report import Ratio, Samples, in_turn
+from parity_tests.export.command import start_source
 from parity_tests.processes.job import Job
-from parity_tests.train.sides import ORACLE, Plan, ask_to_start, start_process
+from parity_tests.train.sides import start_trainer
+from parity_tests.train.user_model import UserModel
 from python_ref.workloads.settings import WORKLOADS, Settings
 
-_ROUNDS, _ROUND_SECONDS, _MOST_SECONDS = 11, 0.04, 25
-_JIT_STEPS = 2500  # small steps, for the JVM's compiler
+_SAMPLE = "parity_tests.export.sample:build"
+_TURN_SECONDS, _RECORDED_STEPS = 0.04, 20
+_JIT_STEPS, _JIT_SECONDS = 2500, 3  # the JVM's compiler needs them, for a small step or a model
 
 
-def against_python(device: str) -> Iterator[Ratio]:
+def of_workloads(device: str) -> Iterator[Ratio]:
     with ExitStack() as stack:
-        java, python = (
-            start_process(kind, stack, "cpu", is_timed=True) for kind in ("java", ORACLE)
-        )
+        java, python = (start_trainer(stack, kind, is_timed=True) for kind in ("java", "torch"))
 
-        def both(settings: Settings) -> list[Samples]:
-            _start(java, "java", Plan(settings))
-            _start(python, ORACLE, Plan(settings))
+        def ratio(settings: Settings, in_python: Settings, against: str = "Python") -> Ratio:
+            java.call("start", asdict(settings), None)
+            python.call("start", asdict(in_python), None)
             if not settings.is_full:
-                java.call("advance", _JIT_STEPS)
-            return in_turn(java, python)
+                java.call("advance", _JIT_STEPS, False)
+            ours, theirs = _step_times(java, python)
+            return Ratio(f"step, {_title(settings)}", ours, against, theirs)
 
-        for size, precision, target in (("small", "fp16", 0.6), ("full", "fp32", 1.0)):
-            for workload in WORKLOADS:
-                ours, theirs = both(Settings(workload, precision, device, size=size))
-                yield Ratio(
-                    f"step, {workload}, {size}, {precision}", ours, "Python", theirs, target
-                )
-        full_mlp, what = (
-            Settings("mlp", "fp32", device, size="full"),
-            "step, mlp, full, fp32, fused",
-        )
-        ours, theirs = both(replace(full_mlp, fused=True))
-        yield Ratio(what, ours, "Python, fused", theirs, 1.0)
-        _start(python, ORACLE, Plan(full_mlp))
-        ours, theirs = in_turn(java, python)
-        yield Ratio(what, ours, "Python", theirs, 0.5)
+        small = [Settings(workload, "fp16", device) for workload in WORKLOADS]
+        for settings in (*small, *(_full(workload, device) for workload in WORKLOADS)):
+            yield ratio(settings, settings)
+        fused = replace(_full("mlp", device), fused=True)
+        yield ratio(fused, fused, "Python, fused")
+        yield ratio(fused, _full("mlp", device))
 
 
-def of_precisions_and_natives(device: str) -> Iterator[Ratio]:
+def of_precisions(device: str) -> Iterator[Ratio]:
     for workload in WORKLOADS:
-        plan = Plan(Settings(workload, "fp32", device, size="full"))
-        time, memory = _alone(plan)
-        for precision in ("bf16", "fp16"):
-            what = f"{workload}, full, {precision}"
-            low_time, low_memory = _alone(Plan(replace(plan.settings, precision=precision)))
-            yield Ratio(f"step, {what}", low_time, "fp32", time, paired=False)
-            if memory.median:
-                yield Ratio(f"peak memory, {what}", low_memory, "fp32", memory)
-        on_maven, _ = _alone(replace(plan, on_wheel=False))
-        yield Ratio(
-            f"step, {workload}, full, fp32, Maven's natives",
-            on_maven,
-            "the wheel's",
-            time,
-            paired=False,
-        )
+        time, memory = _alone(fp32 := _full(workload, device))
+        for low in (replace(fp32, precision="bf16"), replace(fp32, precision="fp16")):
+            low_time, low_memory = _alone(low)
+            yield Ratio(f"step, {_title(low)}", low_time, "fp32", time, paired=False)
+            yield Ratio(f"peak memory, {_title(low)}", low_memory, "fp32", memory)
+        what, (on_maven, _) = f"step, {_title(fp32)}, Maven's natives", _alone(fp32, on_wheel=False)
+        yield Ratio(what, on_maven, "the wheel's", time, paired=False)
 
 
-def _alone(plan: Plan) -> tuple[Samples, Samples]:
-    """In a JVM of its own, since a peak cannot be taken back."""
+def of_models(targets: Sequence[str]) -> Iterator[Ratio]:
+    """Times exported models against eager Python, and what it costs to record a step."""
     with ExitStack() as stack:
-        java = start_process("java", stack, plan.natives)
-        _start(java, "java", plan)
-        return in_turn(java)[0], Samples([java.call("peak_memory") / 2**20], "MiB")
+        java, python = (start_trainer(stack, kind, is_timed=True) for kind in ("java", "torch"))
+        source = start_source(stack)
+        for target in (_SAMPLE, *targets):
+            model = UserModel(Settings(target, "fp32", steps=1, clip=1.0), source, stack)
+            for job in (java, python):
+                job.call("start", asdict(model.settings), str(model.folder))
+            model.feed([[java], [python]])
+            seconds = 0.0
+            while seconds < _JIT_SECONDS:
+                seconds += java.call("advance", 1, False)
+            ours, theirs = _step_times(java, python)
+            yield Ratio(f"step, {target}, fp32", ours, "Python", theirs)
+            for name, job in (("Java", java), ("Python", python)) if target == _SAMPLE else ():
+                job.call("advance", 10 * _RECORDED_STEPS, True)
+                advance = partial(job.call, "advance", _RECORDED_STEPS)
+                recorded, plain = in_turn(partial(advance, True), partial(advance, False))
+                yield Ratio(f"recorded step, {name}", recorded, "not recorded", plain)
 
 
-def _start(job: Job, kind: str, plan: Plan) -> None:
-    ask_to_start(job, kind, plan)
-    job.receive()
+def _full(workload: str, device: str) -> Settings:
+    return Settings(workload, "fp32", device, size="full")
 
 
-def in_turn(*jobs: Job) -> list[Samples]:
-    """Seconds for a step. Very slow steps get fewer rounds."""
+def _title(settings: Settings) -> str:
+    fused = ", fused" if settings.fused else ""
+    return f"{settings.workload}, {settings.size}, {settings.precision}{fused}"
+
+
+def _alone(settings: Settings, on_wheel: bool = True) -> tuple[Samples, Samples]:
+    """Returns the times and the peak memory in a new JVM, since a peak cannot be taken back."""
+    with ExitStack() as stack:
+        java = start_trainer(stack, "java", on_wheel, settings.device)
+        java.call("start", asdict(settings), None)
+        return _step_times(java)[0], Samples([java.call("peak_memory") / 2**20], "MiB")
+
+
+def _step_times(*jobs: Job) -> list[Samples]:
     for job in jobs:
-        job.call("advance", 1)  # makes the optimizer's state
+        job.call("advance", 1, False)  # makes the optimizer's state
     steps = 1
-    while max(job.call("advance", steps) for job in jobs) < _ROUND_SECONDS:
+    while steps * max(job.call("advance", steps, False) for job in jobs) < _TURN_SECONDS:
         steps *= 2
-    samples = [Samples([]) for _ in jobs]
-    for _ in range(_ROUNDS):
-        for sample, job in zip(samples, jobs, strict=True):
-            sample.values.append(job.call("advance", steps) / steps)
-        if steps * sum(sum(sample.values) for sample in samples) > _MOST_SECONDS:
-            break
-    return samples
+    return in_turn(*(partial(job.call, "advance", steps, False) for job in jobs))

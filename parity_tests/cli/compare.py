@@ -7,7 +7,7 @@ from typer import Argument
 
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
-from parity_tests.traces.compare import Traces
+from parity_tests.traces.files import TraceComparison
 
 
 def compare(
@@ -19,7 +19,4 @@ def compare(
     """Compare the traces of two training runs, and say where they part, and why."""
     reports = Reports("compare", json=json, html=html)
     require_safe(reports.outputs, [first, second])
-    record = Traces(first, second)
-    print(record.text())
-    reports.write(json=record.as_json, html=lambda: record.as_page("compare"))
-    return record.exit_status
+    return reports.deliver(TraceComparison(first, second))

@@ -1,23 +1,22 @@
 """Where two runs first differ within a step, and what may be the cause."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import msgspec
 
-from parity_tests.traces.trace import Header, RepeatedStep, Step, Summary, Tensors
+from parity_tests.traces.trace import Header, Line, RepeatedLine, Summary, Tensors
 
 _UNSAMPLED = "The weights may have parted at a step whose tensors were not recorded."
 
 
-class Divergence(msgspec.Struct, frozen=True):
+class Divergence(msgspec.Struct):
     step: int
     what: str  # a tensor's name, or loss, skip or scale
     size: str
+    part: str  # the field of the trace
     cause: str = ""
-    part: str = ""  # the field of the trace
 
     def __str__(self) -> str:
         when = "at the start" if self.part == "start" else f"after step {self.step}"
@@ -25,60 +24,64 @@ class Divergence(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Run:
-    """One side, as far as it has been read."""
+class RunState:
+    """This is a run as far as it has been read."""
 
     name: str
     header: Header
-    now: Step
-    before: Step | None = None
+    now: Line
+    before: Line | None = None
+    pointers: int | None = None  # Java's live native pointers, which only `train` sees
 
     @property
     def is_at_start(self) -> bool:
         return self.before is None and self.now.losses is None
 
-    def take(self, step: Step) -> None:
-        self.before, self.now = self.now, step
+    def take(self, line: Line, pointers: int | None = None) -> None:
+        self.before, self.now, self.pointers = self.now, line, pointers
 
 
-class _Found(NamedTuple):
-    part: str
-    what: str
-    size: str
+# Says by how much the values of a model's tensor differ, where the tensors are still at hand.
+Measure = Callable[[str], str] | None
 
 
-def first_divergence(one: Run, other: Run) -> Divergence | None:
-    found = next(_differences(one, other), None)
-    if found is None:
-        return None
-    cause = " ".join(filter(None, [_cause(found, one, other), *_surroundings(found, one, other)]))
-    return Divergence(one.now.step, found.what, found.size, cause, found.part)
+def first_divergence(one: RunState, other: RunState, measure: Measure) -> Divergence | None:
+    found = next(_differences(one, other, measure), None)
+    if found:
+        if found.part != "scale" and (one.is_at_start or other.is_at_start):
+            found.part = "start"
+        found.cause = " ".join([_cause(found.part, one, other), *_hints(found.part, one, other)])
+    return found
 
 
-def _differences(one: Run, other: Run) -> Iterator[_Found]:
-    """In the order in which a step computes them, so that the first is nearest to the cause."""
+def _differences(one: RunState, other: RunState, measure: Measure) -> Iterator[Divergence]:
+    """Yields them in the order in which a step computes, so the first is nearest to the cause."""
     want, got = one.now, other.now
 
-    def of_tensors(part: str, label: str = "{}", direction: int = 1) -> Iterator[_Found]:
-        right, wrong = getattr(want, part), getattr(got, part)
-        if right is None or wrong is None or right == wrong:
+    def of_tensors(part: str, label: str = "{}", direction: int = 1) -> Iterator[Divergence]:
+        rights, wrongs = getattr(want, part), getattr(got, part)
+        if rights is None or wrongs is None or rights == wrongs:
             return
-        for name in list(right | wrong)[::direction]:
-            if name in right and name in wrong:
-                if size := _size(right[name], wrong[name]):
-                    yield _Found(part, label.format(name), size)
-            elif part not in ("inputs", "tensors"):  # there, it is up to the user what to record
-                owner = one if name in right else other
-                yield _Found(part, label.format(name), f"only {owner.name} has it")
+        is_of_model = part not in ("inputs", "tensors")  # of those, the user chooses what to record
+        for name in list(rights | wrongs)[::direction]:
+            right, wrong, what, size = rights.get(name), wrongs.get(name), label.format(name), ""
+            if right is None or wrong is None:
+                size = f"only {(one if right else other).name} has it" if is_of_model else ""
+            elif (right.dtype.lower(), right.shape) != (wrong.dtype.lower(), wrong.shape):
+                size = f"it is {wrong.dtype} {[*wrong.shape]}, not {right.dtype} {[*right.shape]}"
+            elif right.digest.lower() != wrong.digest.lower():
+                size = measure(what) if measure and is_of_model else _estimate(right, wrong)
+            if size:
+                yield Divergence(want.step, what, size, part)
 
-    def of_values(part: str, what: str) -> Iterator[_Found]:
+    def of_values(part: str, what: str) -> Iterator[Divergence]:
         right, wrong = getattr(want, part), getattr(got, part)
         if repr(right) != repr(wrong):
-            yield _Found(part, what, f"{wrong}, not {right}")
+            yield Divergence(want.step, what, f"{wrong}, not {right}", part)
 
     if one.is_at_start or other.is_at_start:
-        for found in (*of_tensors("parameters"), *of_tensors("buffers")):
-            yield found._replace(part="start")
+        yield from of_tensors("parameters")
+        yield from of_tensors("buffers")
         yield from of_values("scale", "scale")
         return
     yield from of_tensors("inputs", "input {}")
@@ -93,24 +96,17 @@ def _differences(one: Run, other: Run) -> Iterator[_Found]:
     yield from of_tensors("parameters")
 
 
-def _size(right: Summary, wrong: Summary) -> str:
-    if (right.dtype.lower(), right.shape) != (wrong.dtype.lower(), wrong.shape):
-        return f"it is {wrong.dtype} {list(wrong.shape)}, not {right.dtype} {list(right.shape)}"
-    if right.digest.lower() == wrong.digest.lower():
-        return ""
-    gap = max(abs(wrong.norm - right.norm), abs(wrong.sum - right.sum) / _root_of_size(right))
+def _estimate(right: Summary, wrong: Summary) -> str:
+    root_of_size = math.sqrt(max(1, math.prod(map(float, right.shape))))
+    gap = max(abs(wrong.norm - right.norm), abs(wrong.sum - right.sum) / root_of_size)
     if not right.norm or not math.isfinite(gap) or gap > right.norm / 100:
         return f"its norm is {wrong.norm:.4g}, not {right.norm:.4g}"
     return f"by at least {gap / right.norm:.1g} of its norm" if gap else "its values differ"
 
 
-def _root_of_size(tensor: Summary) -> float:
-    return math.sqrt(max(1, math.prod(map(float, tensor.shape))))
-
-
-def _cause(found: _Found, one: Run, other: Run) -> str:
+def _cause(part: str, one: RunState, other: RunState) -> str:
     want, got = one.now, other.now
-    match found.part:
+    match part:
         case "start":
             return "The runs start from other weights. Load the same file in both."
         case "inputs":
@@ -140,7 +136,7 @@ def _cause(found: _Found, one: Run, other: Run) -> str:
     )
 
 
-def _of_the_forward_pass(one: Run, other: Run) -> str:
+def _of_the_forward_pass(one: RunState, other: RunState) -> str:
     want, got = one.now, other.now
     if want.precision and got.precision and want.precision != got.precision:
         plain = [run.name for run in (one, other) if run.now.precision == "float32"]
@@ -163,16 +159,14 @@ def _of_the_forward_pass(one: Run, other: Run) -> str:
     return f"The weights are equal, and the forward pass differs.{unseen}"
 
 
-def _of_a_skip(one: Run, other: Run) -> str:
-    skipping, stepping = (
-        (one, other) if sum(one.now.skipped) > sum(other.now.skipped) else (other, one)
-    )
+def _of_a_skip(one: RunState, other: RunState) -> str:
+    stepping, skipping = sorted((one, other), key=lambda run: sum(run.now.skipped))
     gradients = (skipping.now.gradients or {}).values()
     if gradients and all(math.isfinite(gradient.norm) for gradient in gradients):
         return f"{skipping.name} did not step its optimizer, though its gradients are finite."
     return (
         f"{stepping.name} missed a skip: it stepped where {skipping.name} found an overflow. "
-        "Step only through the scaler."
+        "Line only through the scaler."
     )
 
 
@@ -182,11 +176,8 @@ def _of_the_gradients(right: Tensors, wrong: Tensors, scale: float) -> str:
     if right.keys() != wrong.keys():
         return "Other parameters are trained. Compare which are frozen."
     ratios = [wrong[name].norm / t.norm for name, t in right.items() if 0 < t.norm < math.inf]
-    if (
-        ratios
-        and min(ratios) > 0
-        and max(ratios) / min(ratios) < 1.001 < max(ratios[0], 1 / ratios[0])
-    ):
+    is_one_factor = ratios and 0 < max(ratios) < 1.001 * min(ratios)
+    if is_one_factor and max(ratios[0], 1 / ratios[0]) > 1.001:
         return (
             f"All gradients differ by a factor of {ratios[0]:.4g}, at a scale of {scale:g}. "
             "Compare the clipping, which must come after unscaling, and what divides the loss."
@@ -197,11 +188,11 @@ def _of_the_gradients(right: Tensors, wrong: Tensors, scale: float) -> str:
     )
 
 
-def _surroundings(found: _Found, one: Run, other: Run) -> Iterator[str]:
-    if found.part in ("start", "inputs", "scale"):
+def _hints(part: str, one: RunState, other: RunState) -> Iterator[str]:
+    if part in ("start", "inputs", "scale"):
         return
-    is_repeated = any(isinstance(run.now, RepeatedStep) for run in (one, other))
-    if is_repeated and found.part in ("parameters", "gradients", "buffers"):
+    is_repeated = any(isinstance(run.now, RepeatedLine) for run in (one, other))
+    if is_repeated and part in ("parameters", "gradients", "buffers"):
         yield "This tensor was read when the Recorder closed. See that nothing changed it before."
     ours, theirs = one.header, other.header
     if ours.libtorch and theirs.libtorch and ours.libtorch != theirs.libtorch:

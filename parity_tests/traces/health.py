@@ -3,7 +3,7 @@
 import math
 
 from parity_tests.output.text import count
-from parity_tests.traces.trace import Step, Summary, Tensors
+from parity_tests.traces.trace import Line, Summary, Tensors
 
 
 class Health:
@@ -18,35 +18,34 @@ class Health:
         self._buffers: Tensors = {}
         self._at_first: Tensors = {}
 
-    def note_step(self, step: Step) -> None:
+    def note_step(self, line: Line) -> None:
         self._steps += 1
-        if step.losses:
-            self._bad_losses += not step.is_finite
-            self._bad_losses_in_a_row = 0 if step.is_finite else self._bad_losses_in_a_row + 1
-        skipped = step.skipped or [False]
+        if line.losses:
+            self._bad_losses += not line.is_finite
+            self._bad_losses_in_a_row = 0 if line.is_finite else self._bad_losses_in_a_row + 1
+        skipped = line.skipped or [False]
         self._has_stepped += [False] * (len(skipped) - len(self._has_stepped))
         for index, was_skipped in enumerate(skipped):
-            self._has_stepped[index] |= step.is_finite and not was_skipped
-        if not all(skipped) and (not step.rates or any(step.rates)):
+            self._has_stepped[index] |= line.is_finite and not was_skipped
+        if not all(skipped) and (not line.rates or any(line.rates)):
             self._last_taken = self._steps
-        self._has_gradients |= any(0 < g.norm < math.inf for g in (step.gradients or {}).values())
-        self.note_weights(step)
+        self._has_gradients |= any(0 < g.norm < math.inf for g in (line.gradients or {}).values())
+        self.note_weights(line)
 
-    def note_weights(self, step: Step) -> None:
-        if not step.parameters:
+    def note_weights(self, line: Line) -> None:
+        if not line.parameters:
             return
         before = self._parameters
-        if any(t.digest != before.get(name, t).digest for name, t in step.parameters.items()):
+        if any(t.digest != before.get(name, t).digest for name, t in line.parameters.items()):
             self._last_moved = self._last_taken  # which, in a sampled run, may be an earlier step
-        self._parameters = step.parameters
-        self._buffers = self._buffers if step.buffers is None else step.buffers
+        self._parameters = line.parameters
+        self._buffers = self._buffers if line.buffers is None else line.buffers
         # A mask that is made anew for a longer sequence is another tensor.
         self._at_first = {
             name: first if (first := self._at_first.get(name, now)).shape == now.shape else now
             for name, now in (self._parameters | self._buffers).items()
         }
 
-    @property
     def complaint(self) -> str | None:
         """Says why it proves nothing that another run agrees with this one, and what to do."""
         weights = self._parameters | self._buffers

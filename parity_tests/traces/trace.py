@@ -1,8 +1,8 @@
-"""Traces, as docs/traces.md describes them. They are read line by line."""
+"""The format of a trace, and its reader."""
 
-import codecs
 import math
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -42,8 +42,8 @@ class Summary(msgspec.Struct, frozen=True, gc=False):
 Tensors = dict[str, Summary]
 
 
-class Step(msgspec.Struct, frozen=True):
-    """The first of a trace is its start. None is not recorded."""
+class Line(msgspec.Struct, frozen=True):
+    """This is a step, or in the first line the start of the run. None means not recorded."""
 
     step: Annotated[int, Meta(ge=0)]
     scale: float = 1.0
@@ -64,23 +64,23 @@ class Step(msgspec.Struct, frozen=True):
         return all(map(math.isfinite, self.losses or ()))
 
 
-class RepeatedStep(Step, frozen=True):
-    """A step that was not sampled, with the tensors that the Recorder found when it closed."""
+class RepeatedLine(Line, frozen=True):
+    """This is a step that was not sampled, with the tensors that the Recorder found at the end."""
 
 
 read_header: wire.Decoder[Header] = wire.Decoder(Header)
-read_step: wire.Decoder[Step] = wire.Decoder(Step)
+read_line: wire.Decoder[Line] = wire.Decoder(Line)
 
 
 class Trace:
-    """Its steps end where it is damaged, so that a difference before that place is still seen."""
+    """Its lines end where it is damaged, so that a difference before that place is still seen."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.is_cut_short = path, False
         self.damage: str | None = None
-        self._lines = self._numbered_lines()
+        self._texts = self._numbered_texts()
         try:
-            self.header = read_header(next(self._lines, (0, b""))[1].removeprefix(codecs.BOM_UTF8))
+            self.header = read_header(next(self._texts, (0, b""))[1].removeprefix(BOM_UTF8))
         except (*_UNREADABLE, MemoryError):
             self.header = Header("", 0)
         if self.header.format != TRACE_FORMAT:
@@ -88,57 +88,49 @@ class Trace:
         if self.header.version not in _VERSIONS:
             raise CouldNotRun(f"{path} has version {self.header.version}. Upgrade amp-parity.")
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[Line]:
         held = None  # until the next line shows that it is not repeated
         try:
-            for number, step in self._numbered_steps():
-                if held is None or step.step > held.step:
+            for number, text in self._texts:
+                where = f"{self.path}, line {number}"
+                if _LONG_LIST.search(text):
+                    raise CouldNotRun(f"{where}, has a list that is over the limit of 1 MiB.")
+                line = read_line(text)
+                if held is None or line.step > held.step:
                     yield from filter(None, [held])
-                    held = step
-                elif _repeats(step, held):
-                    held = RepeatedStep(*astuple(step))
+                    held = line
+                elif _repeats(line, held):
+                    held = RepeatedLine(*astuple(line))
                 else:
-                    raise CouldNotRun(
-                        f"{self.path}, line {number}: step {step.step} comes after step "
-                        f"{held.step}. Give each run a file."
-                    )
+                    order = f"step {line.step} comes after step {held.step}"
+                    raise CouldNotRun(f"{where}: {order}. Give each run a file.")
+        except _UNREADABLE as error:
+            if text.endswith(b"\n"):
+                self.damage = f"{where}: {error}. docs/traces.md has the format."
+            else:
+                self.is_cut_short = True  # its writer was killed
         except CouldNotRun as damage:
             self.damage = str(damage)
         except MemoryError:
             self.damage = f"There is too little memory to read {self.path}. Give the process more."
         yield from filter(None, [held])
 
-    def _numbered_steps(self) -> Iterator[tuple[int, Step]]:
-        for number, line in self._lines:
-            where = f"{self.path}, line {number}"
-            if _LONG_LIST.search(line):
-                raise CouldNotRun(f"{where}, has a list that is over the limit of 1 MiB.")
-            try:
-                yield number, read_step(line)
-            except _UNREADABLE as error:
-                if line.endswith(b"\n"):
-                    raise CouldNotRun(f"{where}: {error}. docs/traces.md has the format.") from None
-                self.is_cut_short = True  # its writer was killed
-
-    def _numbered_lines(self) -> Iterator[tuple[int, bytes]]:
+    def _numbered_texts(self) -> Iterator[tuple[int, bytes]]:
+        path = self.path
         try:
-            with self.path.open("rb") as file:
-                for number, line in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), 1):
-                    if len(line) == _LONGEST_LINE:
-                        raise CouldNotRun(
-                            f"{self.path}, line {number}, is over the limit of 64 MiB."
-                        )
-                    if line.removeprefix(codecs.BOM_UTF8).strip():
-                        yield number, line
+            with path.open("rb") as file:
+                for number, text in enumerate(iter(partial(file.readline, _LONGEST_LINE), b""), 1):
+                    if len(text) == _LONGEST_LINE:
+                        raise CouldNotRun(f"{path}, line {number}, is over the limit of 64 MiB.")
+                    if text.removeprefix(BOM_UTF8).strip():
+                        yield number, text
         except OSError as error:
-            raise CouldNotRun(
-                f"Cannot read {self.path}: {error.strerror}. Check the path."
-            ) from None
+            raise CouldNotRun(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-def _repeats(step: Step, earlier: Step) -> bool:
+def _repeats(line: Line, earlier: Line) -> bool:
     """A repeat may only add the model's tensors, or it could cover up a difference."""
     ours, theirs = (
-        repr((s.step, s.scale, s.losses, s.skipped, s.inputs, s.tensors)) for s in (step, earlier)
+        repr((s.step, s.scale, s.losses, s.skipped, s.inputs, s.tensors)) for s in (line, earlier)
     )
     return ours == theirs and not (earlier.parameters or earlier.gradients or earlier.buffers)

@@ -10,49 +10,46 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.processes.channel import Channel, peak_memory
 from parity_tests.processes.jvm import java_class
 
+_REFUSALS = (
+    "java.io.IOException",
+    "java.lang.IllegalArgumentException",
+    "ampparity.amp.TooManySkipsException",
+)
 
-class Runs:
-    """One after another, so that a JVM need only start once."""
+
+class JavaSide:
+    """Serves one run after another, so that a JVM need only start once."""
 
     peak_memory = staticmethod(peak_memory)
 
-    def __init__(self, new_run: Any) -> None:
-        self._new_run = new_run
-        self._run: Any = None
+    def __init__(self, new_trainer: Any, libtorch: str) -> None:
+        self._new_trainer, self._libtorch = new_trainer, libtorch or None
+        self._trainer: Any = None
 
-    def start(self, arguments: list[str]) -> Any:
-        if self._run is not None:
-            self._run.close()
-        self._run = self._new_run(arguments)
-        return json.loads(self._run.describe()) | {"libraries": _loaded_libtorch()}
+    def start(self, settings: dict[str, Any], exported: str | None) -> Any:
+        if self._trainer is not None:
+            self._trainer.close()
+        arguments = [settings.pop("workload")]
+        for name, value in (settings | {"libtorch": self._libtorch, "exported": exported}).items():
+            if value is not None:  # JSON spells true, Infinity and NaN as Java does
+                text = value if isinstance(value, str) else json.dumps(value)
+                arguments.append(f"--{name.replace('_', '-')}={text}")
+        self._trainer = self._new_trainer(arguments)
+        # The kernel says what was loaded, which need not be what was asked for.
+        maps = psutil.Process().memory_maps() if psutil.LINUX else []
+        libraries = [mapped.path for mapped in maps if mapped.path.endswith("/libtorch_cpu.so")]
+        return json.loads(self._trainer.describe()) | {"libraries": libraries}
+
+    def watch(self) -> Any:
+        return json.loads(self._trainer.watch())
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._run, name)
-
-    def advance(self, steps: int) -> float:
-        return float(self._run.advance(steps))
-
-    def record(self, steps: int) -> float:
-        return float(self._run.record(steps))
-
-    def observe(self) -> Any:
-        return json.loads(self._run.observe())
+        return getattr(self._trainer, name)
 
 
-def _loaded_libtorch() -> list[str]:
-    """By the kernel's account, and not by what was asked for."""
-    maps = psutil.Process().memory_maps() if psutil.LINUX else []
-    return [mapped.path for mapped in maps if mapped.path.endswith("/libtorch_cpu.so")]
-
-
-def main(channel: Channel, *options: str) -> None:
-    with java_class("ampparity.workloads.WatchedRun", options) as new_run:
-        refusals = (
-            "java.io.IOException",
-            "java.lang.IllegalArgumentException",
-            "ampparity.amp.TooManySkipsException",
-        )
+def main(channel: Channel, libtorch: str, *options: str) -> None:
+    with java_class("ampparity.workloads.WatchedTrainer", options) as new_trainer:
         try:
-            channel.serve_calls(Runs(new_run))
-        except tuple(map(jpype.JClass, refusals)) as error:
+            channel.serve_calls(JavaSide(new_trainer, libtorch))
+        except tuple(map(jpype.JClass, _REFUSALS)) as error:
             raise CouldNotRun(error.getMessage()) from None

@@ -23,53 +23,47 @@ from parity_tests.processes.user_code import users_code
 from python_ref import Recorder, TooManySkipsError
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import Settings
-from python_ref.workloads.trainer import Result, Trainer
+from python_ref.workloads.trainer import Trainer
 from python_ref.workloads.workload import Phase, Workload
 
 
-class WatchedRun(Trainer):
-    """Its calls are those of Java's WatchedRun."""
+class WatchedTrainer(Trainer):
+    """Its calls are those of Java's WatchedTrainer."""
 
-    _overflowed_here = False
+    _overflowed = False  # in this rank's gradients, before the ranks average them
 
     def describe(self) -> dict[str, Any]:
-        self._trace = io.StringIO()
+        phases = self.workload.phases
+        self._trace, optimizers = io.StringIO(), [phase.optimizer for phase in phases]
         self._recorder = Recorder(
-            self._trace, self.workload.model, self._optimizers, self.scaler, step=self.steps_done
+            self._trace, self.workload.model, optimizers, self.scaler, step=self.steps_done
         )
-        scaler = self.scaler.state_dict()
         return {
-            "scaler": {
-                k.replace("scale", "init_scale"): v for k, v in scaler.items() if k[0] != "_"
-            },
-            "step": self.steps_done,
+            "scaler": self.scaler.state_dict(),
             "position": self.position,
-            "phases": [phase.name for phase in self.workload.phases],
-            "torch": str(torch.__version__),
+            "phases": [phase.name for phase in phases],
+            "version": torch.__version__.partition("+")[0],
             "build": torch.__config__.show(),
             "trace": self._new_lines(),
         }
 
-    def advance(self, steps: int) -> float:
-        self._overflowed_here = False
+    def watch(self) -> dict[str, Any]:
+        """Takes a step, and returns how things stand after it."""
+        self._overflowed, start = False, time.perf_counter()
+        losses = self.step()
+        seconds = time.perf_counter() - start
+        self._recorder.record(*losses)
+        return {"seconds": seconds, "trace": self._new_lines(), "overflowed": self._overflowed}
+
+    def advance(self, steps: int, is_recorded: bool) -> float:
+        """Takes so many steps for `bench`, and returns the seconds for each."""
         start = time.perf_counter()
         for _ in range(steps):
-            self._last = self.step()
-        return time.perf_counter() - start
-
-    def observe(self) -> dict[str, Any]:
-        self._recorder.record(*self._last.losses)
-        return {"trace": self._new_lines(), "overflowed_here": self._overflowed_here}
-
-    def record(self, steps: int) -> float:
-        """The seconds for so many steps, each of them recorded."""
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._recorder.record(*self.step().losses)
-            self._new_lines()
-        return time.perf_counter() - start
+            self.watch() if is_recorded else self.step()
+        return (time.perf_counter() - start) / steps
 
     def export(self, file: str, one: str | None) -> None:
+        """Writes the weights, or with `one`, that tensor alone."""
         if one is None:
             save_weights(file, self.workload.model)
             return
@@ -77,9 +71,6 @@ class WatchedRun(Trainer):
         named: dict[str, Any] = dict(model.named_parameters()) | dict(model.named_buffers())
         tensor = named[one] if one in named else named[one.removesuffix(".grad")].grad
         save_file({"tensor": tensor.detach().to_dense().contiguous()}, file)
-
-    def checkpoint(self, file: str) -> None:
-        self.save(file)
 
     def accumulate(self, phase: Phase, batches: list[list[torch.Tensor]]) -> float:
         with ExitStack() as hooks:
@@ -90,11 +81,7 @@ class WatchedRun(Trainer):
 
     def _look(self, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:
-            self._overflowed_here |= not parameter.grad.to_dense().isfinite().all()
-
-    @property
-    def _optimizers(self) -> list[torch.optim.Optimizer]:
-        return [phase.optimizer for phase in self.workload.phases]
+            self._overflowed |= not parameter.grad.to_dense().isfinite().all()
 
     def _new_lines(self) -> str:
         lines = self._trace.getvalue()
@@ -102,19 +89,20 @@ class WatchedRun(Trainer):
         return lines
 
 
-class OwnRun(WatchedRun):
-    """Of a user's model. All sides are fed the same batches."""
+class UserModelTrainer(WatchedTrainer):
+    """It draws no batches, since all sides are fed the same."""
 
     def _build(self) -> Workload:
-        self._own = own = function.load(self.settings.workload, self.settings.seed)
+        self._given = given = function.load(self.settings.workload, self.settings.seed)
         torch.manual_seed(self.settings.seed)  # as Java's starts
         torch.set_num_threads(self.settings.threads)  # whatever the function has set
         no_data = TensorDataset(torch.empty(0))
-        phase = Phase("loss", own.model, own.optimizer, self._loss)
-        return Workload(own.model, no_data, 0, [phase], [own.scheduler] if own.scheduler else [])
+        phase = Phase("loss", given.model, given.optimizer, self._loss)
+        schedulers = [given.scheduler] if given.scheduler else []
+        return Workload(given.model, no_data, 0, [phase], schedulers)
 
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
-        outputs = function.outputs_of(self._own.model(*batch))
+        outputs = function.outputs_of(self._given.model(*batch))
         if not outputs or outputs[0].numel() != 1 or not outputs[0].requires_grad:
             raise CouldNotRun("model(*batch) must return the loss: one value, with a gradient.")
         return outputs[0]
@@ -129,7 +117,7 @@ class OwnRun(WatchedRun):
         self._batches = ([tensor.clone() for tensor in batch] for batch in cycle(batches))
         self._recorder.inputs(*chain.from_iterable(batches))
 
-    def step(self) -> Result:
+    def step(self) -> list[float]:
         with users_code("A step"):
             try:
                 return super().step()
@@ -137,30 +125,30 @@ class OwnRun(WatchedRun):
                 raise CouldNotRun(str(error)) from None
 
     def groups(self) -> list[dict[str, Any]]:
-        return optimizers.groups_of(self._own.optimizer)
+        return optimizers.groups_of(self._given.optimizer)
 
 
-class Runs:
-    """One after another, so that a process need only start once."""
+class PythonSide:
+    """Serves one run after another, so that a process need only start once."""
 
     peak_memory = staticmethod(peak_memory)
 
     def __init__(self, amp: str) -> None:
         self._amp = importlib.import_module(amp)
 
-    def start(self, given: dict[str, Any]) -> dict[str, Any]:
+    def start(self, given: dict[str, Any], exported: str | None) -> dict[str, Any]:
         settings = Settings(**given)
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             ranks, rank = int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"])
             store = FileStore(os.environ["AMP_PARITY_STORE"], ranks)
             patience = timedelta(seconds=settings.timeout)
             distributed.init_process_group("gloo", None, patience, ranks, rank, store)
-        self._run = (OwnRun if settings.is_own else WatchedRun)(settings, self._amp)
-        return self._run.describe()
+        self._trainer = (UserModelTrainer if exported else WatchedTrainer)(settings, self._amp)
+        return self._trainer.describe()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._run, name)
+        return getattr(self._trainer, name)
 
 
 def main(channel: Channel, amp: str) -> None:
-    channel.serve_calls(Runs(amp), CheckpointError, TooManySkipsError)
+    channel.serve_calls(PythonSide(amp), CheckpointError, TooManySkipsError)

@@ -1,109 +1,83 @@
-"""Starts the processes that train, and makes sure that they run on what they should."""
+"""The processes that train."""
 
 import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from parity_tests.errors import CouldNotRun
+from parity_tests.export.command import PATIENCE
 from parity_tests.processes import launches
 from parity_tests.processes.job import Job, start_job
 from parity_tests.processes.natives import wheel_libtorch
-from python_ref.workloads.settings import Settings
 
-ORACLE = "torch"
 _AMP_MODULES = {"torch": "torch.amp", "reference": "python_ref"}
 
 
-@dataclass(frozen=True)
-class Side:
-    """One way to train, as one process for each rank."""
-
-    name: str
-    kinds: list[str]
-    ranks: list[Job]
-
-
-@dataclass(frozen=True)
-class Plan:
-    settings: Settings
-    on_wheel: bool = True  # whether Java runs on the libtorch that Python uses
-    ranks: int = 1
-    exported: str | None = None  # the folder with a user's model, for Java
-
-    @property
-    def natives(self) -> str:
-        """The device whose natives Maven must fetch. The wheel's libtorch brings its own CUDA."""
-        return "cpu" if self.on_wheel else self.settings.device
+def kinds_of_ranks(ranks: int) -> dict[str, list[str]]:
+    """Returns what each rank of each side trains with. The others are held to the first side."""
+    kinds = {name: [name] * ranks for name in ("torch", "reference", "java")}
+    if ranks > 1:
+        kinds["mixed"] = ["java", *["torch"] * (ranks - 1)]
+    return kinds
 
 
-def java_arguments(plan: Plan) -> list[str]:
-    given = asdict(plan.settings) | {"libtorch": wheel_libtorch() if plan.on_wheel else None}
-    given["exported"] = plan.exported
-    flags = {f"--{key.replace('_', '-')}": value for key, value in given.items()}
-    return [
-        str(flags.pop("--workload")),
-        *(
-            flag if value is True else f"{flag}={_in_java(value)}"
-            for flag, value in flags.items()
-            if value is not None and value is not False
-        ),
-    ]
-
-
-def start_process(
-    kind: str,
+def start_trainer(
     stack: ExitStack,
-    natives: str,
+    kind: str,
+    on_wheel: bool = True,
+    device: str = "cpu",
+    *,
     name: str = "",
     environment: Mapping[str, str] = {},
-    *,
     is_timed: bool = False,
 ) -> Job:
+    """Starts a process that trains with torch's AMP, with the reference or in Java."""
     if kind == "java":
-        options = launches.jvm_options(device=natives, as_users_have_it=is_timed)
-        command = launches.child("train.java_side", *options)
+        libtorch = str(wheel_libtorch()) if on_wheel else ""
+        # The wheel's libtorch brings its own CUDA, so that Maven need not fetch one.
+        options = launches.jvm_options((), "cpu" if on_wheel else device, as_users_have_it=is_timed)
+        command = launches.child("train.java_side", libtorch, *options)
         environment = {**environment, **launches.JAVA_LOCALE}
     else:
         command = launches.child("train.python_side", _AMP_MODULES[kind])
     return stack.enter_context(start_job(name or kind, command, environment))
 
 
-def ask_to_start(job: Job, kind: str, plan: Plan) -> None:
-    if kind == "java":
-        job.ask("start", java_arguments(plan))
-    else:
-        job.ask("start", asdict(plan.settings))
+class Sides:
+    """A side has a process for each rank. With one rank, they serve any number of runs."""
+
+    def __init__(
+        self, stack: ExitStack, ranks: int = 1, on_wheel: bool = True, device: str = "cpu"
+    ) -> None:
+        self.ranks, self.on_wheel = ranks, on_wheel
+        self.jobs: dict[str, list[Job]] = {}
+        self.in_java: list[Job] = []
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        for side, kinds in kinds_of_ranks(ranks).items():
+            for rank, kind in enumerate(kinds):
+                name = f"Rank {rank} of {side}" if ranks > 1 else side
+                environment = _rank_environment(rank, ranks, f"{folder}/{side}")
+                job = start_trainer(
+                    stack, kind, on_wheel, device, name=name, environment=environment
+                )
+                self.jobs.setdefault(side, []).append(job)
+                if kind == "java":
+                    self.in_java.append(job)
+
+    def call(self, method: str, *arguments: object, only: str = "") -> dict[str, list[Any]]:
+        """Has all ranks of all sides, or of one, work at once, and returns their answers."""
+        asked = {only: self.jobs[only]} if only else self.jobs
+        for jobs in asked.values():
+            for job in jobs:
+                job.ask(method, *arguments)
+        return {side: [job.receive(PATIENCE) for job in jobs] for side, jobs in asked.items()}
 
 
-def kinds_of_sides(ranks: int) -> dict[str, list[str]]:
-    """What each rank of each side trains with."""
-    kinds = {name: [name] * ranks for name in (ORACLE, "reference", "java")}
-    if ranks > 1:
-        kinds["mixed"] = ["java", *[ORACLE] * (ranks - 1)]
-    return kinds
-
-
-def start_sides(ranks: int, stack: ExitStack, natives: str = "cpu") -> list[Side]:
-    """The stack ends them. With one rank, they serve any number of runs on the same natives."""
-    sides = []
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    for name, members in kinds_of_sides(ranks).items():
-        store = f"{folder}/{name}"
-        titles = [f"Rank {rank} of {name}" for rank in range(ranks)] if ranks > 1 else [name]
-        jobs = [
-            start_process(kind, stack, natives, titles[rank], _rank_environment(rank, ranks, store))
-            for rank, kind in enumerate(members)
-        ]
-        sides.append(Side(name, members, jobs))
-    return sides
-
-
-def require_wheel(java: dict[str, Any], python: dict[str, Any]) -> None:
-    """Takes what the two said of themselves."""
+def require_wheel(java: Mapping[str, Any], python: Mapping[str, Any]) -> None:
+    """Raises unless, by what they said at their start, both run on the same libtorch."""
     loaded = {Path(library).resolve().parent for library in java["libraries"]}
     if java["build"] != python["build"] or loaded - {wheel_libtorch().resolve()}:
         raise CouldNotRun(
@@ -121,8 +95,3 @@ def _rank_environment(rank: int, ranks: int, store: str) -> dict[str, str]:
         "AMP_PARITY_STORE": store,
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-
-
-def _in_java(value: object) -> str:
-    special = {"inf": "Infinity", "-inf": "-Infinity", "nan": "NaN"}
-    return special.get(str(value), str(value)) if isinstance(value, float) else str(value)

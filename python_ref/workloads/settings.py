@@ -1,4 +1,7 @@
-"""What a run is. This imports no torch, so that the runner can use it too."""
+"""The settings of a run. This imports no torch, so that the runner can use it too.
+
+The flags of `amp-parity train` take their defaults from here, and Java is given every value.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +16,10 @@ WORKLOADS, PRECISIONS = get_args(Workload), get_args(Precision)
 @dataclass(frozen=True)
 class Settings:
     workload: str  # one of ours, or a user's MODULE:FUNCTION
-    precision: str = "fp16"
+    precision: Precision = "fp16"
     device: str = "cpu"
     steps: int | None = None  # the step to end at
-    size: str = "small"
+    size: Size = "small"
     seed: int = 0
     accumulate: int = 1
     clip: float | None = None
@@ -32,7 +35,7 @@ class Settings:
     timeout: int = 60  # seconds to wait for other ranks
 
     @property
-    def is_own(self) -> bool:
+    def is_users_model(self) -> bool:
         return ":" in self.workload
 
     @property
@@ -46,7 +49,7 @@ class Settings:
 
     @property
     def labels(self) -> dict[str, str]:
-        """What a checkpoint must share with the run that resumes it."""
+        """Returns what a checkpoint must share with the run that resumes it."""
         words = ("workload", "size", "seed", "precision", "accumulate")
         numbers = {"clip": _label_of(self.clip), "dropout": _label_of(self.dropout)}
         return {name: str(getattr(self, name)) for name in words} | numbers

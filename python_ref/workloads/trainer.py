@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,16 +25,8 @@ _BUILDERS = {
 DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@dataclass(frozen=True)
-class Result:
-    """For each phase: its loss, and whether it was skipped."""
-
-    losses: list[float]
-    skipped: list[bool]
-
-
 class _Loss(torch.nn.Module):
-    """A phase as a module, since DDP must see the forward pass that leads to the loss."""
+    """This is a phase as a module, since DDP must see the forward pass that leads to the loss."""
 
     def __init__(self, phase: Phase) -> None:
         super().__init__()
@@ -48,7 +39,7 @@ class _Loss(torch.nn.Module):
 def shuffled_rows(
     size: int, batch_size: int, seed: int, positions: Iterator[int]
 ) -> Iterator[list[int]]:
-    """The rows of the batches at these positions. Each epoch has a generator of its own."""
+    """Yields the rows of the batches at these positions. Each epoch has a new generator."""
     per_epoch = math.ceil(size / batch_size)
     for epoch, in_epoch in itertools.groupby(positions, lambda position: position // per_epoch):
         generator = torch.Generator().manual_seed(seed * 1_000_003 + epoch)
@@ -91,9 +82,6 @@ class Trainer:
         )
         self._batches = self._draw_batches()
         self._replicas: dict[str, DistributedDataParallel] = {}
-        self._stepped = False
-        for phase in workload.phases:
-            phase.optimizer.register_step_pre_hook(self._note_step)
 
     def _build(self) -> Workload:
         return _BUILDERS[self.settings.workload](self.settings)
@@ -105,8 +93,9 @@ class Trainer:
         # Without a generator of its own, the loader would draw a seed from dropout's.
         return iter(DataLoader(data, batch_sampler=rows, generator=torch.Generator()))
 
-    def step(self) -> Result:
-        settings, scaler, result = self.settings, self.scaler, Result([], [])
+    def step(self) -> list[float]:
+        """Takes a step, and returns the loss of each phase."""
+        settings, scaler, losses = self.settings, self.scaler, []
         batches = [
             [tensor.to(self._device) for tensor in next(self._batches)]
             for _ in range(settings.accumulate)
@@ -114,20 +103,18 @@ class Trainer:
         for phase in self.workload.phases:
             optimizer = phase.optimizer
             optimizer.zero_grad()
-            result.losses.append(self.accumulate(phase, batches))
+            losses.append(self.accumulate(phase, batches))
             if settings.clip is not None:
                 scaler.unscale_(optimizer)
                 parameters = [p for group in optimizer.param_groups for p in group["params"]]
                 torch.nn.utils.clip_grad_norm_(parameters, settings.clip)
-            self._stepped = False
             scaler.step(optimizer)
-            result.skipped.append(not self._stepped)
         self.steps_done += 1
         self.position += settings.accumulate * self.ranks
         scaler.update()
         for scheduler in self.workload.schedulers:
             scheduler.step()
-        return result
+        return losses
 
     def accumulate(self, phase: Phase, batches: list[list[torch.Tensor]]) -> float:
         """Returns this rank's loss. The last backward pass averages the ranks' gradients."""
@@ -150,9 +137,5 @@ class Trainer:
         return self._replicas[phase.name]
 
     def save(self, file: str) -> None:
-        """Every rank calls it."""
+        """Writes a checkpoint. Every rank must call it."""
         self._checkpoint.save(file, Progress(self.steps_done, self.position, self.settings.labels))
-
-    def _note_step(self, optimizer: torch.optim.Optimizer, *arguments: object) -> None:
-        """torch's scaler does not say. A fused optimizer is called either way, with a flag."""
-        self._stepped = not getattr(optimizer, "found_inf", False)

@@ -13,7 +13,7 @@ from python_ref.workloads.settings import Settings
 
 @dataclass(frozen=True)
 class Phase:
-    """One loss, of a batch's tensors, the part of the model that it trains, and its optimizer."""
+    """This is one loss, with the part of the model that it trains and that part's optimizer."""
 
     name: str
     module: nn.Module
@@ -38,7 +38,7 @@ def adam(
 
 
 def clusters(*shape: int) -> TensorDataset:
-    """1,000 samples of ten classes, each a noisy copy of its class's centre."""
+    """Returns 1,000 samples of ten classes, each a noisy copy of its class's centre."""
     labels = torch.randint(10, (1000,))
     centres = torch.randn(10, *shape)[labels]
     return TensorDataset(torch.randn_like(centres).add(centres, alpha=0.25), labels)

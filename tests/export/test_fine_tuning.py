@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from parity_tests.processes.natives import wheel_libtorch
-from parity_tests.traces.compare import Traces
+from parity_tests.traces.files import TraceComparison
 from tests.support import ROOT, edit, java_command, run
 
 pytestmark = pytest.mark.long
@@ -60,6 +60,6 @@ def test_a_fault_in_the_java_loop_is_found(followed, old, new, step, cause):
     (folder / "trained.safetensors").unlink(missing_ok=True)
     result = run([*java_command(source), wheel_libtorch()], folder)
     assert result.returncode == 0, result.stderr
-    found = Traces(folder / "python.jsonl", folder / "java.jsonl")
+    found = TraceComparison(folder / "python.jsonl", folder / "java.jsonl")
     assert (found.exit_status, found.divergence.step) == (1, step), found.text()
     assert cause in found.divergence.cause

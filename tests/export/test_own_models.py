@@ -15,9 +15,9 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers, sample
 from parity_tests.export.command import start_source
 from parity_tests.export.export import export
-from parity_tests.train.comparison import Comparison
-from parity_tests.train.own_model import OwnModel
-from parity_tests.train.sides import Plan, start_sides
+from parity_tests.train.sides import Sides
+from parity_tests.train.training import Training
+from parity_tests.train.user_model import UserModel
 from python_ref._files.output import OutputError
 from python_ref.checkpoint import CheckpointError, save_weights
 from python_ref.workloads.settings import PRECISIONS, Settings
@@ -111,16 +111,13 @@ def test_export_replaces_an_exported_model_but_not_with_a_spoilt_one(tmp_path):
 @pytest.fixture(scope="module")
 def train(transformers):
     with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{transformers}"), ExitStack() as stack:
-        sides, source = start_sides(1, stack), start_source(stack)
+        sides, source = Sides(stack), start_source(stack)
 
         def train(target, precision, **settings):
             with ExitStack() as files:
-                plan = Plan(
-                    Settings(f"tests.export.models.{target}", precision, clip=1.0, **settings)
-                )
-                own = OwnModel(plan, source, files)
-                record = Comparison(sides, own.plan, own).run()
-            print(*own.notes, record.text(), sep="\n")
+                given = Settings(f"tests.export.models.{target}", precision, clip=1.0, **settings)
+                record = Training(sides, given, UserModel(given, source, files)).run()
+            print(record.text())
             assert record.verdict.startswith("PARITY")
             return record
 

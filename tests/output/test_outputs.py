@@ -128,7 +128,7 @@ def command(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("parity_tests.cli.outputs.outlive_the_reader", lambda: None)
-    for work in ("subprocess.Popen", "parity_tests.cli.compare.Traces"):
+    for work in ("subprocess.Popen", "parity_tests.cli.compare.TraceComparison"):
         monkeypatch.setattr(work, start)
     return command
 

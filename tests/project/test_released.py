@@ -14,7 +14,7 @@ from parity_tests import Case, KnownFailures
 from parity_tests.cases import CASES
 from parity_tests.ports.replay import read_replay
 from parity_tests.protocol import wire
-from parity_tests.traces.compare import Traces
+from parity_tests.traces.files import TraceComparison
 from python_ref.checkpoint import Checkpoint, CheckpointError, load_weights, save_weights
 from python_ref.workloads.optimizers import build
 from python_ref.workloads.settings import Settings
@@ -125,6 +125,6 @@ def test_a_version_2_list_is_green_and_is_written_as_it_was(plant, tmp_path):
 def test_traces_of_version_1_are_still_compared(tmp_path):
     folder = RELEASED.with_name("version-1")
     shutil.copy(folder / "trace.jsonl", copy := tmp_path / "copy")
-    assert Traces(folder / "trace.jsonl", copy).exit_status == 0
-    found = Traces(folder / "trace.jsonl", folder / "other-rate.jsonl")
+    assert TraceComparison(folder / "trace.jsonl", copy).exit_status == 0
+    found = TraceComparison(folder / "trace.jsonl", folder / "other-rate.jsonl")
     assert (found.divergence.step, "learning rates" in found.divergence.cause) == (1, True)

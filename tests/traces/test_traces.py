@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.traces.compare import Traces
+from parity_tests.traces.files import TraceComparison
 from python_ref import Recorder
 from tests.support import AMP_PARITY, ROOT, amp_parity, run
 
@@ -81,7 +81,7 @@ def test_equal_runs_have_parity(right, tmp_path):
     ],
 )
 def test_the_step_the_tensor_and_the_cause_are_named(right, tmp_path, fault, step, what, cause):
-    found = Traces(right, train(tmp_path / "wrong", fault))
+    found = TraceComparison(right, train(tmp_path / "wrong", fault))
     assert (found.exit_status, found.divergence.step, found.divergence.what) == (1, step, what)
     assert cause in found.divergence.cause
 
@@ -98,8 +98,8 @@ def test_other_surroundings_are_a_cause_but_no_difference(right, tmp_path, key, 
     def change(lines):
         lines[0][key] = {"build": "another", "threads": 99}[key]
 
-    assert Traces(right, changed(right, change)).exit_status == 0
-    assert words in Traces(right, changed(train(tmp_path / "wrong", "eps"), change)).text()
+    assert TraceComparison(right, changed(right, change)).exit_status == 0
+    assert words in TraceComparison(right, changed(train(tmp_path / "wrong", "eps"), change)).text()
 
 
 @pytest.mark.parametrize(
@@ -111,18 +111,20 @@ def test_other_surroundings_are_a_cause_but_no_difference(right, tmp_path, key, 
     ],
 )
 def test_what_only_one_side_has_is_named_and_is_no_parity(right, tmp_path, options, words):
-    found = Traces(right, train(tmp_path / "other", **options))
+    found = TraceComparison(right, train(tmp_path / "other", **options))
     assert (found.exit_status, found.verdict[:10]) == (2, "INCOMPLETE")
     assert words in found.verdict
 
 
 def test_a_gradient_that_only_one_side_has_is_a_difference(right):
-    found = Traces(right, changed(right, lambda lines: lines[3]["gradients"].pop("0.bias")))
+    found = TraceComparison(
+        right, changed(right, lambda lines: lines[3]["gradients"].pop("0.bias"))
+    )
     assert (found.exit_status, found.divergence.what) == (1, "0.bias.grad")
 
 
 def test_sampled_runs_say_so(tmp_path):
-    found = Traces(*(train(tmp_path / name, every=3) for name in "ab"))
+    found = TraceComparison(*(train(tmp_path / name, every=3) for name in "ab"))
     assert found.exit_status == 0
     assert "tensors after 2 steps (6 steps" in found.verdict
 
@@ -135,19 +137,19 @@ def test_traces_that_show_nothing_are_no_parity(right, tmp_path):
     not_finite = [train(tmp_path / name, "nan") for name in "ab"]
     no_steps = [train(tmp_path / name, steps=0) for name in "cd"]
     for pair in (not_finite, no_steps, (right, right), (right, changed(right, rename))):
-        assert Traces(*pair).verdict.startswith("COULD NOT RUN")
+        assert TraceComparison(*pair).verdict.startswith("COULD NOT RUN")
 
 
 def test_a_killed_run_is_read_up_to_its_last_whole_step(right, tmp_path):
     (killed := tmp_path / "killed").write_text(right.read_text()[:-200])
-    found = Traces(right, killed)
+    found = TraceComparison(right, killed)
     assert (found.exit_status, found.steps) == (2, 5)
     assert "killed ends in half a line" in found.verdict
 
 
 def test_a_trace_reads_the_same_however_it_was_saved(right, tmp_path):
     (saved := tmp_path / "saved").write_text(f"\ufeff{right.read_text()}".replace("\n", "\r\n\r\n"))
-    assert Traces(right, saved).exit_status == 0
+    assert TraceComparison(right, saved).exit_status == 0
 
 
 @pytest.mark.parametrize(
@@ -165,7 +167,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(right, tmp_path):
 )
 def test_a_damaged_trace_is_refused_with_its_line(right, change, words):
     with pytest.raises(CouldNotRun, match=words):
-        Traces(right, changed(right, change))
+        TraceComparison(right, changed(right, change))
 
 
 def test_all_nans_are_equal_and_zeros_have_their_sign(tmp_path):
@@ -182,7 +184,7 @@ def test_the_trace_in_the_manual_is_read(tmp_path):
     text = (ROOT / "docs/formats.md").read_text().partition("```json\n")[2].partition("```")[0]
     for name in "ab":
         (tmp_path / name).write_text(text)
-    assert Traces(tmp_path / "a", tmp_path / "b").exit_status == 0
+    assert TraceComparison(tmp_path / "a", tmp_path / "b").exit_status == 0
 
 
 def test_the_largest_shape_does_not_hide_a_difference(right):
@@ -191,14 +193,14 @@ def test_the_largest_shape_does_not_hide_a_difference(right):
         return lambda lines: lines[2]["inputs"]["0"].update(shape=shape, digest=digest * 16)
 
     one = changed(right, vast("a")).rename(right.with_name("one"))
-    assert Traces(one, changed(right, vast("b"))).exit_status == 1
+    assert TraceComparison(one, changed(right, vast("b"))).exit_status == 1
 
 
-@pytest.mark.parametrize("place", ["trace.read_step", "course.first_divergence"])
+@pytest.mark.parametrize("place", ["trace.read_line", "comparison.first_divergence"])
 def test_too_little_memory_is_no_verdict(right, monkeypatch, place):
     monkeypatch.setattr(f"parity_tests.traces.{place}", Mock(side_effect=MemoryError))
     with pytest.raises(CouldNotRun, match="too little memory"):
-        Traces(right, changed(right, list))
+        TraceComparison(right, changed(right, list))
 
 
 @pytest.mark.long
@@ -229,8 +231,8 @@ def test_memory_is_flat(tmp_path):
                 )
         program = (
             "from pathlib import Path\n"
-            "from parity_tests.traces.compare import Traces\n"
-            f"assert Traces(Path('a'), Path('b')).steps == {steps}\n"
+            "from parity_tests.traces.files import TraceComparison\n"
+            f"assert TraceComparison(Path('a'), Path('b')).steps == {steps}\n"
             "print(Path('/proc/self/status').read_text())"
         )
         status = run([sys.executable, "-c", program], tmp_path, timeout=1800).stdout
@@ -242,5 +244,5 @@ def test_memory_is_flat(tmp_path):
 def test_a_run_that_stopped_before_its_first_step_is_named(tmp_path):
     train(tmp_path / "whole")
     train(tmp_path / "stopped", steps=0)
-    found = Traces(tmp_path / "whole", tmp_path / "stopped")
+    found = TraceComparison(tmp_path / "whole", tmp_path / "stopped")
     assert (found.exit_status, "stopped has no steps" in found.verdict) == (2, True)

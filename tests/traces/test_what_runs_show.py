@@ -10,12 +10,14 @@ import torch
 from safetensors.numpy import save_file
 from torch import nn
 
+from parity_tests.cli.train import train
 from parity_tests.errors import CouldNotRun
-from parity_tests.traces.compare import Traces
-from parity_tests.train.comparison import Comparison
-from parity_tests.train.sides import Plan, Side
+from parity_tests.traces.files import TraceComparison
+from parity_tests.train.sides import Sides, kinds_of_ranks
+from parity_tests.train.training import Training
 from python_ref import Recorder
 from python_ref.workloads.settings import Settings
+from tests.support import RELEASED
 
 
 class Loop:
@@ -78,20 +80,22 @@ def in_a_folder(tmp_path, monkeypatch):
 def compared(ours=None, theirs=None, **options):
     """The second run is like the first, unless it has events of its own."""
     events = {"a": ours or {}, "b": ours or {} if theirs is None else theirs}
-    return Traces(*(Loop(**each).run(Path(name), **options) for name, each in events.items()))
+    return TraceComparison(
+        *(Loop(**each).run(Path(name), **options) for name, each in events.items())
+    )
 
 
 def edited(change, names="ab"):
     for file in map(Path, names):
         file.write_text("".join(change(file.read_text().splitlines(keepends=True))))
-    return Traces(Path("a"), Path("b"))
+    return TraceComparison(Path("a"), Path("b"))
 
 
 class Replay:
     """Stands in for a process of `train`, and answers from a trace. It stops where that ends."""
 
     def __init__(self, file, weight):
-        self._lines, self._weight = iter(file.read_text().splitlines(keepends=True)), weight
+        self._lines, self._weight = iter(Path(file).read_text().splitlines(keepends=True)), weight
 
     def ask(self, method, *arguments):
         self._method = method
@@ -100,12 +104,14 @@ class Replay:
 
     def receive(self, patience=0):
         if self._method == "start":
-            said = {"torch": "2", "phases": ["loss"], "step": 0, "warning": ""}
+            said = {"version": "2", "phases": ["loss"], "warning": ""}
             return said | {"trace": next(self._lines) + next(self._lines)}
-        if self._method != "observe":
+        if self._method == "save":
+            raise CouldNotRun("The disk is full.")
+        if self._method != "watch":
             return 1
         if line := next(self._lines, None):
-            return {"trace": line, "overflowed_here": False}
+            return {"trace": line, "seconds": 1, "overflowed": False}
         raise CouldNotRun("The scaler gave up.")
 
     def call(self, method, *arguments):
@@ -113,11 +119,18 @@ class Replay:
         return self.receive()
 
 
-def trained(steps=10, drift=0.0):
-    """Java gives trace b, on Maven's natives."""
-    replays = {"torch": ("a", 0.0), "reference": ("a", 0.0), "java": ("b", drift)}
-    sides = [Side(name, [name], [Replay(Path(f), w)]) for name, (f, w) in replays.items()]
-    return Comparison(sides, Plan(Settings("mlp", steps=steps), on_wheel=False)).run()
+class ReplayedSides(Sides):
+    """Java's last rank gives trace b, on Maven's natives. All others give trace a."""
+
+    def __init__(self, ranks=1, drift=0.0):
+        self.ranks, self.on_wheel = ranks, False
+        self.jobs = {side: [Replay("a", 0.0) for _ in range(ranks)] for side in kinds_of_ranks(1)}
+        self.in_java = self.jobs["java"]
+        self.in_java[-1] = Replay("b", drift)
+
+
+def trained(steps=10, **sides):
+    return Training(ReplayedSides(**sides), Settings("mlp", steps=steps)).run()
 
 
 @pytest.mark.parametrize(
@@ -174,7 +187,7 @@ def test_a_parameter_that_only_the_optimizer_has_is_compared():
     for name, temperature in {"a": 1.0, "b": 2.0}.items():
         (loop := Loop()).optimizer.add_param_group({"params": [torch.tensor(temperature)]})
         loop.run(Path(name))
-    found = Traces(Path("a"), Path("b"))
+    found = TraceComparison(Path("a"), Path("b"))
     assert (found.exit_status, "outside the model #1" in found.verdict) == (1, True)
 
 
@@ -252,7 +265,7 @@ def test_a_visible_difference_wins(change):
 def test_other_weights_at_the_start_win_over_no_steps():
     other = Loop()
     other.model[1].bias.data += 1
-    assert Traces(Loop().run(Path("a")), other.run(Path("b"), 0)).exit_status == 1
+    assert TraceComparison(Loop().run(Path("a")), other.run(Path("b"), 0)).exit_status == 1
 
 
 def test_a_step_without_losses_hides_no_other_difference():
@@ -265,6 +278,38 @@ def test_drift_on_mavens_natives_is_a_difference():
     compared({}, {"rush": [3]})
     found = trained(drift=0.029)
     assert (found.exit_status, "final weights are within 0.029" in found.verdict) == (1, True)
+
+
+def test_a_difference_in_a_later_rank_is_found_and_measured():
+    compared({}, {"rush": [3]})
+    found = trained(ranks=2, drift=0.5).divergence
+    assert (found.step, found.what) == (3, "0.weight of rank 1")
+    assert found.size == "1 of 1 values, by up to 0.5"
+
+
+def test_a_side_that_leaves_out_its_gradients_is_no_pass():
+    compared()
+    edited(lambda lines: [line.replace('"gradients"', '"others"') for line in lines], "b")
+    found = trained()
+    assert (found.exit_status, "only torch has the gradients" in found.verdict) == (2, True)
+
+
+def test_the_command_reports_before_it_saves_and_no_trouble_hides_a_difference(monkeypatch, caplog):
+    monkeypatch.setattr("parity_tests.cli.train.Sides", lambda *arguments: ReplayedSides())
+    compared()
+    with pytest.raises(CouldNotRun, match="The disk is full"):
+        train("MLP", steps=10, json=Path("json"), html=Path("page"), checkpoint=Path("run"))
+    report = json.loads(Path("json").read_text())
+    released = json.loads((RELEASED.with_name("cee5bb6") / "reports/train.json").read_text())
+    assert report.keys() == released.keys()
+    assert report["settings"] == released["settings"] | {"workload": "mlp"}
+    assert report["sides"]["java"].keys() == released["sides"]["java"].keys()
+    assert Path("page").read_text().count("<img ") == 2
+    compared({}, {"rush": [3]})
+    assert train("mlp", steps=10, checkpoint=Path("run")) == 1
+    assert train("mlp", steps=20, save=Path("saved")) == 1
+    assert not list(Path().glob("saved/*"))
+    assert ("The disk is full" in caplog.text, "Nothing was saved" in caplog.text) == (True, True)
 
 
 def test_a_side_that_stops_hides_no_difference():
@@ -297,9 +342,11 @@ def test_runs_that_resumed_into_new_files_say_so():
     for name in "ab":
         (loop := Loop()).run(Path("before"), 5)
         loop.run(Path(name), step=5)
-    found = Traces(Path("a"), Path("b"))
+    found = TraceComparison(Path("a"), Path("b"))
     assert (found.exit_status, "resumed after step 5" in found.verdict) == (0, True)
-    assert "has 6 steps, from step 0" in Traces(Path("a"), Loop().run(Path("whole"))).verdict
+    assert (
+        "has 6 steps, from step 0" in TraceComparison(Path("a"), Loop().run(Path("whole"))).verdict
+    )
 
 
 def test_a_trace_that_ends_before_the_resume_keeps_its_steps():
@@ -307,7 +354,7 @@ def test_a_trace_that_ends_before_the_resume_keeps_its_steps():
         (loop := Loop()).run(Path(name), 3)
         loop.run(Path("elsewhere"), 6, step=3)
         loop.run(Path(name), step=6)
-    found = Traces(Path("a"), Path("b"))
+    found = TraceComparison(Path("a"), Path("b"))
     assert (found.exit_status, "both lack 2 steps, from step 4" in found.verdict) == (2, True)
 
 

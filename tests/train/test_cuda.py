@@ -12,8 +12,9 @@ from parity_tests.ports.subjects import commands
 from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes import launches
 from parity_tests.protocol import ops
-from parity_tests.train.comparison import Comparison
-from parity_tests.train.sides import Plan, java_arguments, start_sides
+from parity_tests.test_training import give_java
+from parity_tests.train.sides import Sides
+from parity_tests.train.training import Training
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 from tests.support import ROOT, amp_parity
 
@@ -21,17 +22,19 @@ pytestmark = pytest.mark.cuda
 
 
 @pytest.fixture(scope="module")
-def train():
+def sides():
     launches.require_device("cuda")
     with ExitStack() as stack:
-        sides = start_sides(1, stack)
+        yield Sides(stack, device="cuda")
 
-        def run(settings):
-            comparison = Comparison(sides, Plan(replace(settings, device="cuda")))
-            comparison.run()
-            return comparison
 
-        yield run
+@pytest.fixture
+def train(sides):
+    def train(settings):
+        (training := Training(sides, replace(settings, device="cuda"))).run()
+        return training
+
+    return train
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
@@ -77,27 +80,26 @@ def test_a_bfloat16_gradient_is_refused_before_any_is_touched(port):
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_200_steps_are_identical(train, workload, precision):
-    record = train(Settings(workload, precision)).record
-    assert record.verdict.startswith("PARITY"), record.verdict
-    assert bool(record.skipped_steps) == (precision == "fp16")
+    report = train(Settings(workload, precision)).report
+    assert report.verdict.startswith("PARITY"), report.verdict
+    assert bool(report.skipped_steps) == (precision == "fp16")
     # The prefetcher's thread holds a few at any moment. A leak would add one or more in each step.
-    pointers = [point.pointers for point in record.sides["java"].history[30:]]
+    pointers = [point.pointers for point in report.sides["java"].history[30:]]
     assert min(pointers[-20:]) - min(pointers[:20]) < 50
 
 
-def test_the_comparison_can_fail(train, monkeypatch):
-    in_fp32 = java_arguments(Plan(Settings("mlp", "fp32", "cuda", steps=5)))
-    monkeypatch.setattr("parity_tests.train.sides.java_arguments", lambda plan: in_fp32)
-    record = train(Settings("mlp", "bf16", steps=5)).record
-    assert record.sides["java"].divergence.step == 1
+def test_the_comparison_can_fail(sides, train, monkeypatch):
+    give_java(sides, monkeypatch, precision="fp32")
+    report = train(Settings("mlp", "bf16", steps=5)).report
+    assert report.sides["java"].divergence.step == 1
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("writer", ["reference", "java"])
 def test_a_resumed_run_with_dropout_is_the_run_that_never_stopped(train, tmp_path, writer, fused):
-    def java_weights(comparison):
-        assert comparison.record.verdict.startswith("PARITY"), comparison.record.verdict
-        comparison.save_weights(tmp_path)
+    def java_weights(training):
+        assert training.report.verdict.startswith("PARITY"), training.report.verdict
+        training.save_weights(tmp_path)
         return {k: v.tobytes() for k, v in load_file(tmp_path / "java.safetensors").items()}
 
     settings = Settings("mlp", steps=40, dropout=0.1, accumulate=2, clip=0.1, fused=fused)

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from parity_tests.processes.java_build import BINDINGS
-from parity_tests.train.comparison import Comparison
-from parity_tests.train.sides import Plan, start_sides
+from parity_tests.train.sides import Sides
+from parity_tests.train.training import Training
 from python_ref.checkpoint import load_weights, save_weights
 from python_ref.workloads.settings import PRECISIONS, WORKLOADS, Settings
 from tests.support import ROOT, copy_of_the_sources, edit, java_command, run
@@ -62,16 +62,16 @@ def saver(tmp_path):
 @pytest.fixture(scope="module")
 def sides():
     with ExitStack() as stack:
-        yield start_sides(1, stack)
+        yield Sides(stack)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_5_steps_at_full_size_are_identical(sides, workload, precision):
-    record = Comparison(sides, Plan(Settings(workload, precision, steps=5, size="full"))).run()
-    print(record.verdict)
-    assert record.verdict.startswith("PARITY")
-    assert len(record.skipped_steps) < 5
+    report = Training(sides, Settings(workload, precision, steps=5, size="full")).run()
+    print(report.verdict)
+    assert report.verdict.startswith("PARITY")
+    assert len(report.skipped_steps) < 5
 
 
 @pytest.mark.parametrize("language", ["java", "python"])

@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from parity_tests.export.command import start_source
-from parity_tests.train.comparison import Comparison
-from parity_tests.train.own_model import OwnModel
-from parity_tests.train.sides import Plan, start_sides
+from parity_tests.train.sides import Sides
+from parity_tests.train.training import Training
+from parity_tests.train.user_model import UserModel
 from python_ref.workloads.settings import Settings
 from tests.support import amp_parity, java_command, run
 from tests.train.test_train_commands import weights
@@ -36,7 +36,8 @@ def rank_environment(rank, ranks, port):
     return dict(zip(names, map(str, (rank, ranks, "127.0.0.1", port, "lo,lo")), strict=True))
 
 
-@pytest.mark.parametrize("workload", ["mlp", pytest.param("transformer", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("workload", ["mlp", "transformer"])
 def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
     files = ("--save", ".", "--json", "run.json")
     result = amp_parity("train", workload, "--ranks=2", "--steps=150", *files, cwd=tmp_path)
@@ -62,23 +63,23 @@ def test_java_python_and_mixed_pairs_end_identical(tmp_path, workload):
 )
 def test_ranks_with_batch_norm_equal_ddp_and_keep_no_pointers(size, settings):
     with ExitStack() as stack:
-        plan = Plan(replace(settings, steps=20), ranks=size)
-        own = OwnModel(plan, start_source(stack), stack) if settings.is_own else None
-        record = Comparison(start_sides(size, stack), own.plan if own else plan, own).run()
-    assert record.verdict.startswith("PARITY"), record.verdict
-    assert record.skipped_steps
+        settings, model = replace(settings, steps=20), None
+        if settings.is_users_model:
+            model = UserModel(settings, start_source(stack), stack, size)
+        report = Training(Sides(stack, size), settings, model).run()
+    assert report.verdict.startswith("PARITY"), report.verdict
+    assert report.skipped_steps
     for side in ("java", "mixed"):
-        assert len({point.pointers for point in record.sides[side].history[10:]}) == 1
+        assert len({point.pointers for point in report.sides[side].history[10:]}) == 1
 
 
 @pytest.mark.long
 def test_each_rank_resumes_with_its_own_random_state_and_buffers(tmp_path):
     def ended(**settings):
         with ExitStack() as stack:
-            plan = Plan(Settings("gan", dropout=0.2, init_scale=64.0, **settings))
-            (comparison := Comparison(start_sides(2, stack), plan)).run()
-            assert comparison.record.verdict.startswith("PARITY")
-            comparison.save_checkpoint(tmp_path / "last", "mixed")
+            given = Settings("gan", dropout=0.2, init_scale=64.0, **settings)
+            (training := Training(Sides(stack, 2), given)).run().require_parity()
+            training.save_checkpoint(tmp_path / "last", "mixed")
             children = psutil.Process().children(recursive=True)
             ours = [end for child in children for end in child.net_connections()]
         assert {end.laddr.ip for end in ours if end.status == psutil.CONN_LISTEN} == {"127.0.0.1"}

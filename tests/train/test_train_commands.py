@@ -2,11 +2,13 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import re
 import shlex
 import shutil
 import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -16,11 +18,12 @@ from safetensors.torch import save_file
 
 from parity_tests.cli.train import train
 from parity_tests.errors import CouldNotRun
-from parity_tests.traces.course import Course
-from parity_tests.traces.divergence import Run
-from parity_tests.traces.trace import Step
-from parity_tests.train import sides
+from parity_tests.processes.natives import wheel_libtorch
+from parity_tests.traces.history import extend
+from parity_tests.traces.trace import Line
+from parity_tests.train.sides import require_wheel
 from python_ref.checkpoint import save_weights
+from python_ref.workloads.settings import Settings
 from tests.support import ROOT, amp_parity, java_command, run
 
 
@@ -35,8 +38,9 @@ def rendered(page):
     flags = [
         "--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking",
         "--disable-component-update", "--disable-sync", f"--user-data-dir={page.parent / 'user'}",
-        *["--no-sandbox"] * (os.geteuid() == 0),
     ]  # fmt: skip
+    if os.geteuid() == 0:
+        flags.append("--no-sandbox")
     return run([chromium, *flags, "--dump-dom", page.as_uri()], page.parent).stdout
 
 
@@ -48,7 +52,7 @@ def weights(file):
 def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
     common = ["Optimizers", "--precision", "FP16", "--init-scale", "1048576"]
     files = ["--save", "new/földer", "--json", "run.json", "--html", "run.html"]
-    first_part = [*java_command(), *common, "--libtorch", sides.wheel_libtorch(), "--threads=1"]
+    first_part = [*java_command(), *common, "--libtorch", wheel_libtorch(), "--threads=1"]
     stopped = run([*first_part, "--steps=2", "--checkpoint", "java"], tmp_path)
     assert re.search(
         r"step 2  loss .*  scale 262144.0  skips 2  skipped\n.* ms per step, peak memory \d+ MiB",
@@ -125,7 +129,7 @@ def test_a_scaler_that_gives_up_ends_train_without_a_verdict(tmp_path):
     ],
 )
 def test_train_loses_no_weights(tmp_path, monkeypatch, given, words):
-    monkeypatch.setattr("parity_tests.cli.train.start_sides", Mock(side_effect=AssertionError))
+    monkeypatch.setattr("parity_tests.cli.train.Sides", Mock(side_effect=AssertionError))
     save_weights(tmp_path / "d/java.safetensors", model := torch.nn.Linear(1, 1))
     save_file(model.state_dict(), tmp_path / "pretrained", {"format": "pt"})
     before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
@@ -135,25 +139,52 @@ def test_train_loses_no_weights(tmp_path, monkeypatch, given, words):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "words"),
+    ("given", "words"),
     [
-        (["resnet"], "transformer"),
-        (["mlp", "--precision=fp8"], "bf16"),
-        (["mlp", "--device=tpu"], "cuda"),
-        (["mlp", "--save=/dev/null/folder"], "choose another path"),
+        ({"workload": "resnet"}, "one of mlp, transformer"),
+        ({"workload": "mine:build", "fused": True}, "are for our workloads"),
+        ({"workload": "mine:build", "device": "cuda"}, "for the CPU only"),
+        ({"growth_factor": 1.0}, "--growth-factor must be above 1"),
+        ({"backoff_factor": math.nan}, "--backoff-factor below 1"),
+        ({"init_scale": 1e39}, "--init-scale must be a float32"),
+        ({"clip": 0.0}, "--clip must be above 0"),
+        ({"save": Path("/dev/null/folder")}, "choose another path"),
     ],
 )
-def test_bad_input_is_refused_before_training(tmp_path, arguments, words):
-    result = amp_parity("train", *arguments, cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (2, "")
-    assert words in result.stderr
-    java = run(
-        [*java_command(), *(a.replace("--save", "--checkpoint") for a in arguments)], tmp_path
-    )
+def test_bad_input_is_refused_before_training(monkeypatch, given, words):
+    monkeypatch.setattr("parity_tests.cli.train.Sides", Mock(side_effect=AssertionError))
+    with pytest.raises((CouldNotRun, OSError), match=words):
+        train(**{"workload": "mlp"} | given)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["mlp", "--precision=fp8"], "bf16"),
+        (["mlp", "--checkpoint=/dev/null/file"], "choose another path"),
+        pytest.param(["resnet"], "transformer", marks=pytest.mark.long),
+        pytest.param(["mlp", "--device=tpu"], "cuda", marks=pytest.mark.long),
+    ],
+)
+def test_the_java_command_refuses_bad_input_before_training(tmp_path, arguments, words):
+    java = run([*java_command(), *arguments], tmp_path)
     assert (java.returncode, java.stdout) == (2, "")
-    assert words.lower() in java.stderr.lower()
+    assert words in java.stderr.lower()
 
 
+def test_the_java_command_has_the_defaults_of_train(tmp_path):
+    """It must run with no Python, so it has to repeat them."""
+    usage = run([*java_command(), "--help"], tmp_path).stdout
+    flags = {text.partition("=")[0]: text for text in re.split(r"\n +--", usage)}
+    for name in (
+        "size", "seed", "accumulate", "init_scale", "growth_factor", "backoff_factor",
+        "growth_interval", "timeout",
+    ):  # fmt: skip
+        default = flags[name.replace("_", "-")].partition("Default:")[2].split()[0]
+        assert default.lower() == str(getattr(Settings, name))
+
+
+@pytest.mark.long
 def test_the_java_command_trains_what_is_far_larger_than_its_heap(tmp_path):
     java, *rest = java_command()
     result = run(
@@ -164,19 +195,18 @@ def test_the_java_command_trains_what_is_far_larger_than_its_heap(tmp_path):
 
 def test_another_libtorch_is_refused(monkeypatch):
     with pytest.raises(CouldNotRun, match="another libtorch"):
-        sides.require_wheel(
+        require_wheel(
             {"build": "same", "libraries": ["/elsewhere/libtorch_cpu.so"]}, {"build": "same"}
         )
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.16.0")
     with pytest.raises(CouldNotRun, match=r"`pip install \. torch==2\.13\.0`.*--natives maven"):
-        sides.wheel_libtorch()
+        wheel_libtorch()
 
 
 def test_the_history_of_a_long_run_stays_short():
-    record = Course(["torch"], ["loss"])
+    history = []
     for step in range(1, 100_002):
-        record.note([Run("torch", None, Step(step, losses=[0.0], skipped=[step == 7]))])
-    history = record.sides["torch"].history
+        extend(history, step - 1, Line(step, losses=[0.0], skipped=[step == 7]), None)
     assert 500 <= len(history) <= 1001
     assert history[-1].step == 100_001
     assert [point.has_skip for point in history[:2]] == [True, False]

@@ -21,7 +21,7 @@ import org.openjdk.jmh.annotations.Setup;
 import org.openjdk.jmh.annotations.State;
 import org.openjdk.jmh.annotations.TearDown;
 
-/** The scaler and autocast. parity_tests/bench/timing.py has torch's side. */
+/** The scaler and autocast. parity_tests/bench/micro_python.py has torch's side. */
 @State(Scope.Thread)
 public class Micro {
   @Param("10")

@@ -12,7 +12,7 @@ import picocli.CommandLine.Command;
 import picocli.CommandLine.Option;
 import picocli.CommandLine.Parameters;
 
-/** The command line. python_ref/workloads/settings.py has the same defaults. */
+/** These are the flags of Java alone. {@code amp-parity train} gives every value itself. */
 @Command(
     name = "ampparity.workloads.Train",
     description = "Trains a workload, with no Python.",
@@ -27,7 +27,7 @@ final class Settings {
   @Parameters(paramLabel = "WORKLOAD", description = "mlp, transformer, gan or optimizers.")
   private String workload;
 
-  /** From {@code amp-parity train}: the folder with a user's model and its optimizer. */
+  /** This is the folder in which {@code amp-parity train} has a user's model and its optimizer. */
   @Option(names = "--exported", hidden = true)
   Path exported;
 
@@ -161,7 +161,7 @@ final class Settings {
     };
   }
 
-  /** What a checkpoint must share with the run that resumes it. */
+  /** Returns what a checkpoint must share with the run that resumes it. */
   Map<String, String> labels(Precision chosen) {
     return Map.of(
         "workload", workload(),

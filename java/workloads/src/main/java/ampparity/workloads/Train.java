@@ -98,7 +98,7 @@ public final class Train {
     Checkpoint.requireWritable(checkpoint);
   }
 
-  /** Resident bytes: the peak where Linux keeps it, and else the present. */
+  /** Returns the resident bytes: the peak where Linux keeps it, and else the present number. */
   private static long peakMemory() {
     try {
       Matcher peak =

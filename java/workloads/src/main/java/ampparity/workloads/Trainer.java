@@ -26,7 +26,7 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
 
 /** The one training loop, as in python_ref/workloads/trainer.py. */
 class Trainer implements AutoCloseable {
-  /** For each phase: its loss, and whether it was skipped. */
+  /** This has the loss of each phase, and whether the phase was skipped. */
   record Result(List<Double> losses, List<Boolean> skipped) {}
 
   final Settings settings;
@@ -120,7 +120,7 @@ class Trainer implements AutoCloseable {
     return result;
   }
 
-  /** Those of one step. They join its scope. */
+  /** Returns the batches of one step, which join its scope. */
   List<List<Tensor>> nextBatches() {
     List<List<Tensor>> batches = new ArrayList<>();
     for (int i = 0; i < settings.accumulate; i++) {
@@ -131,7 +131,7 @@ class Trainer implements AutoCloseable {
     return batches;
   }
 
-  /** Every rank calls it. */
+  /** Writes a checkpoint. Every rank must call it. */
   void save(Path file) throws IOException {
     checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels(precision)));
   }

@@ -31,7 +31,7 @@ record Workload(Module model, Batch data, long batchSize, List<Phase> phases) {
       Module module,
       ExactOptimizer<?> optimizer,
       Function<List<Tensor>, Tensor> loss) {
-    /** For batches of inputs and labels. */
+    /** Returns a phase whose batches are inputs and labels. */
     static Phase of(
         String name, Module module, ExactOptimizer<?> optimizer, Function<Batch, Tensor> loss) {
       return new Phase(
@@ -42,7 +42,7 @@ record Workload(Module model, Batch data, long batchSize, List<Phase> phases) {
   static Workload of(Settings settings, Device device) throws IOException {
     torch.manual_seed(settings.seed);
     if (settings.exported != null) {
-      return OwnModel.build(settings.exported);
+      return UserModel.build(settings.exported);
     }
     return switch (settings.workload()) {
       case "mlp" -> Mlp.build(settings, device);
@@ -61,7 +61,7 @@ record Workload(Module model, Batch data, long batchSize, List<Phase> phases) {
         : new Adam(model.parameters(), learningRate, options);
   }
 
-  /** 1,000 samples of ten classes, each a noisy copy of its class's centre. */
+  /** Returns 1,000 samples of ten classes, each a noisy copy of its class's centre. */
   static Batch clusters(long... shape) {
     Tensor labels =
         torch.randint(

@@ -20,18 +20,19 @@ import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 
-/** A run that {@code amp-parity train} steps and looks into. Internal: public only for JPype. */
-public final class WatchedRun implements AutoCloseable {
+/** {@code amp-parity train} steps this and looks into it. It is public only for JPype. */
+public final class WatchedTrainer implements AutoCloseable {
+  private static final Gson GSON = new Gson();
+
   private final PointerScope model;
   private final Watched trainer;
   private final StringWriter trace = new StringWriter();
   private final List<List<Tensor>> fed = new ArrayList<>();
   private Recorder recorder;
-  private Trainer.Result last;
-  private boolean overflowedHere;
+  private boolean overflowed;
 
   /** Starts a run, with arguments as for {@link Train}. */
-  public WatchedRun(String[] arguments) throws IOException {
+  public WatchedTrainer(String[] arguments) throws IOException {
     Settings settings = new Settings();
     settings.parser().parseArgs(arguments);
     if (settings.libtorch != null) {
@@ -41,7 +42,7 @@ public final class WatchedRun implements AutoCloseable {
     trainer = new Watched(settings);
   }
 
-  /** As JSON: what runs, and from which step. */
+  /** Starts the trace, and returns as JSON what the run starts with. */
   public String describe() throws IOException {
     recorder =
         new Recorder(
@@ -50,16 +51,14 @@ public final class WatchedRun implements AutoCloseable {
             trainer.workload.phases().stream().map(Workload.Phase::optimizer).toList(),
             trainer.scaler,
             trainer.stepsDone());
-    return new Gson()
-        .toJson(
-            Map.of(
-                "step", trainer.stepsDone(),
-                "build", torch.show_config().getString(),
-                "warning", trainer.precision.warningOn(trainer.device).orElse(""),
-                "trace", newLines()));
+    return GSON.toJson(
+        Map.of(
+            "build", torch.show_config().getString(),
+            "warning", trainer.precision.warningOn(trainer.device).orElse(""),
+            "trace", newLines()));
   }
 
-  /** For a user's model: the files with the batches of the next step. */
+  /** Takes the files with the batches of the next step of a user's model. */
   public void feed(String[] files) throws IOException {
     fed.forEach(batch -> batch.forEach(Tensor::close));
     fed.clear();
@@ -76,40 +75,35 @@ public final class WatchedRun implements AutoCloseable {
     }
   }
 
-  /** For a user's model: Python's parameter groups, as JSON. */
+  /** Takes over Python's parameter groups, given as JSON, for a user's model. */
   public void mirror(String groups) {
-    OwnModel.mirror(trainer.workload.phases().get(0).optimizer(), groups);
+    UserModel.mirror(trainer.workload.phases().get(0).optimizer(), groups);
   }
 
-  /** Takes so many steps, and returns the seconds that they took. */
-  public double advance(int steps) {
-    overflowedHere = false;
+  /** Takes a step, and returns as JSON how things stand after it. */
+  public String watch() throws IOException {
+    overflowed = false;
+    long start = System.nanoTime();
+    Trainer.Result result = trainer.step();
+    double seconds = (System.nanoTime() - start) / 1e9;
+    return GSON.toJson(
+        Map.of(
+            "seconds", seconds,
+            "trace", record(result),
+            "overflowed", overflowed,
+            "pointers", Pointer.totalCount()));
+  }
+
+  /** Takes so many steps for {@code amp-parity bench}, and returns the seconds for each. */
+  public double advance(int steps, boolean isRecorded) throws IOException {
     long start = System.nanoTime();
     for (int i = 0; i < steps; i++) {
-      last = trainer.step();
+      Trainer.Result result = trainer.step();
+      if (isRecorded) {
+        record(result);
+      }
     }
-    return (System.nanoTime() - start) / 1e9;
-  }
-
-  /** As JSON: how things stand after the last step. */
-  public String observe() throws IOException {
-    recorder.record(last.losses().stream().mapToDouble(Double::doubleValue).toArray());
-    return new Gson()
-        .toJson(
-            Map.of(
-                "trace", newLines(),
-                "overflowed_here", overflowedHere,
-                "pointers", Pointer.totalCount()));
-  }
-
-  /** The seconds for so many steps, each of them recorded. */
-  public double record(int steps) throws IOException {
-    long start = System.nanoTime();
-    for (int i = 0; i < steps; i++) {
-      recorder.record(trainer.step().losses().stream().mapToDouble(Double::doubleValue).toArray());
-      newLines();
-    }
-    return (System.nanoTime() - start) / 1e9;
+    return (System.nanoTime() - start) / 1e9 / steps;
   }
 
   /** Writes the weights, or with {@code one}, that tensor alone. */
@@ -124,7 +118,7 @@ public final class WatchedRun implements AutoCloseable {
   }
 
   /** Writes a checkpoint. */
-  public void checkpoint(String file) throws IOException {
+  public void save(String file) throws IOException {
     trainer.save(Path.of(file));
   }
 
@@ -133,6 +127,11 @@ public final class WatchedRun implements AutoCloseable {
     fed.forEach(batch -> batch.forEach(Tensor::close));
     trainer.close();
     model.close();
+  }
+
+  private String record(Trainer.Result result) throws IOException {
+    recorder.record(result.losses().stream().mapToDouble(Double::doubleValue).toArray());
+    return newLines();
   }
 
   private String newLines() {
@@ -172,7 +171,7 @@ public final class WatchedRun implements AutoCloseable {
 
     @Override
     void average(Module module) {
-      overflowedHere |= !scaler.overflowedParameters(module).isEmpty();
+      overflowed |= !scaler.overflowedParameters(module).isEmpty();
       super.average(module);
     }
   }

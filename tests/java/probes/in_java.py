@@ -17,10 +17,6 @@ class Probes:
         self._pytorch, self._ours = self._bytedeco.pytorch, jpype.JPackage("ampparity")
         self._torch.set_num_threads(1)
 
-    def measure(self, benchmark: str, parameters: dict[str, str], milliseconds: int) -> float:
-        pairs = [text for pair in parameters.items() for text in pair]
-        return float(self._ours.benchmarks.Jmh.measure(benchmark, pairs, milliseconds))
-
     def guarded(self, settings: dict[str, float], iterations: list[dict[str, Any]]) -> list[Any]:
         """Each iteration has a gradient for each of two optimizers, and maybe a manual scale."""
         trace = []
@@ -54,7 +50,7 @@ class Probes:
         return trace
 
     def optimize(self, kind: str, groups: list[dict[str, Any]], run: dict[str, Any]) -> list[Any]:
-        """As the Python probe's."""
+        """Does what the function of this name in in_python.py does."""
         torch, trace = self._torch, []
         dtype = getattr(torch.ScalarType, _DTYPES[run["dtype"]])
         with self._bytedeco.javacpp.PointerScope():
@@ -122,6 +118,5 @@ class Probes:
 
 def main(channel: Channel, libtorch: str, *options: str) -> None:
     with java_class("ampparity.training.Libtorch", options) as natives:
-        if libtorch:
-            natives.use(jpype.JClass("java.io.File")(libtorch).toPath())
+        natives.use(jpype.JClass("java.io.File")(libtorch).toPath())
         channel.serve_calls(Probes())

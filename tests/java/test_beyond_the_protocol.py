@@ -5,32 +5,35 @@ the scale is set outside it, Java is held to the reference.
 """
 
 import math
+from functools import partial
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import python_ref
 from parity_tests.processes import launches
 from parity_tests.processes.job import start_job
 from parity_tests.processes.natives import wheel_libtorch
+from tests.java.probes import in_python
+from tests.support import ROOT
 
 INF, NAN = math.inf, math.nan
 
 
 @pytest.fixture(scope="module")
-def probes():
-    in_java = launches.child("bench.probes.java", str(wheel_libtorch()), *launches.jvm_options())
-    with (
-        start_job("The Python probe", launches.child("bench.probes.python")) as python,
-        start_job("The Java probe", in_java) as java,
-    ):
-        yield python, java
+def java():
+    arguments = ("tests.java.probes.in_java", str(wheel_libtorch()), *launches.jvm_options())
+    command = launches.module("processes", *arguments)
+    with start_job("The Java probe", command, {"PYTHONPATH": str(ROOT)}) as job:
+        yield job
 
 
-def guarded(probes, guards, iterations):
-    python, java = (probe.call("guarded", guards, iterations) for probe in probes)
-    assert repr(java) == repr(python)
-    return java
+def guarded(java, guards, iterations):
+    trace = java.call("guarded", guards, iterations)
+    assert repr(trace) == repr(in_python.guarded(guards, iterations))
+    return trace
 
 
 def iteration(first, second=0.25, manual=()):
@@ -65,13 +68,13 @@ def iteration(first, second=0.25, manual=()):
         max_size=25,
     ),
 )
-def test_java_guards_and_reports_as_the_reference_does(probes, guards, iterations):
-    assert len(guarded(probes, guards, iterations)) == len(iterations)
+def test_java_guards_and_reports_as_the_reference_does(java, guards, iterations):
+    assert len(guarded(java, guards, iterations)) == len(iterations)
 
 
-def test_the_report_says_who_skipped_how_often_and_why(probes):
+def test_the_report_says_who_skipped_how_often_and_why(java):
     iterations = [iteration(0.25, INF), iteration(NAN), iteration(0.25)]
-    trace = guarded(probes, {"max_consecutive_skips": 2}, iterations)
+    trace = guarded(java, {"max_consecutive_skips": 2}, iterations)
     assert [step[2:7] for step in trace] == [
         [1, 1, False, [False, True], ["b"]],
         [2, 2, True, [True, False], ["a"]],
@@ -82,9 +85,9 @@ def test_the_report_says_who_skipped_how_often_and_why(probes):
 BAD, GOOD = iteration(NAN, NAN), iteration(0.25)
 
 
-def test_144_nan_losses_destroy_the_weights_only_without_the_guard(probes):
+def test_144_nan_losses_destroy_the_weights_only_without_the_guard(java):
     for guards, weight in [({"guarded": False}, -INF), ({}, 0.75)]:
-        assert guarded(probes, guards, [BAD] * 144 + [GOOD])[-1][-1] == [weight, weight]
+        assert guarded(java, guards, [BAD] * 144 + [GOOD])[-1][-1] == [weight, weight]
 
 
 @pytest.mark.parametrize(
@@ -98,8 +101,8 @@ def test_144_nan_losses_destroy_the_weights_only_without_the_guard(probes):
     ],
     ids=["all bad", "every other", "at a floor", "too small", "healthy"],
 )
-def test_both_languages_stop_at_the_same_call_with_whole_weights(probes, guards, iterations, call):
-    trace = guarded(probes, guards, iterations)
+def test_both_languages_stop_at_the_same_call_with_whole_weights(java, guards, iterations, call):
+    trace = guarded(java, guards, iterations)
     assert next((number for number, step in enumerate(trace, 1) if step[4]), None) == call
     assert all(math.isfinite(weight) for step in trace for weight in step[-1])
 
@@ -159,23 +162,18 @@ def run_of(dtype="float32", fused=False, clip=None):
         value if isinstance(value, str) else "{dtype}-fused={fused}-clip={clip}".format(**value)
     ),
 )
-def test_optimizers_equal_pythons(probes, kind, run):
-    python, java = probes
-    expected = python.call("optimize", kind, GROUPS[kind], run, "torch.amp")
-    assert repr(python.call("optimize", kind, GROUPS[kind], run, "python_ref")) == repr(expected)
+def test_optimizers_equal_pythons(java, kind, run):
+    expected = in_python.optimize(kind, GROUPS[kind], run, torch.amp)
+    assert repr(in_python.optimize(kind, GROUPS[kind], run, python_ref)) == repr(expected)
     assert repr(java.call("optimize", kind, GROUPS[kind], run)) == repr(expected)
     assert expected[-1][2] == (["update"] if run["fused"] else ["step", "update"])
 
 
-def test_fused_and_unfused_adam_can_be_told_apart(probes):
-    fused, unfused = (
-        probes[1].call("optimize", "Adam", ADAMS, run_of(fused=f)) for f in (True, False)
-    )
+def test_fused_and_unfused_adam_can_be_told_apart(java):
+    fused, unfused = (java.call("optimize", "Adam", ADAMS, run_of(fused=f)) for f in (True, False))
     assert fused[-2][3] != unfused[-2][3]
 
 
-def test_the_reference_drives_fused_sgd_as_torch_does(probes):
-    arguments = ("optimize", "SGD", [{"lr": 0.1}], run_of(fused=True))
-    assert repr(probes[0].call(*arguments, "python_ref")) == repr(
-        probes[0].call(*arguments, "torch.amp")
-    )
+def test_the_reference_drives_fused_sgd_as_torch_does():
+    optimize = partial(in_python.optimize, "SGD", [{"lr": 0.1}], run_of(fused=True))
+    assert repr(optimize(python_ref)) == repr(optimize(torch.amp))

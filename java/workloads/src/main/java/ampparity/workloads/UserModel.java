@@ -20,8 +20,8 @@ import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
-/** A user's exported model, with the optimizer that adapters/own/optimizers.py describes. */
-final class OwnModel {
+/** A user's exported model, with the optimizer that parity_tests/export/optimizers.py describes. */
+final class UserModel {
   private static final Gson GSON =
       new GsonBuilder()
           .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
@@ -34,7 +34,7 @@ final class OwnModel {
     ExactOptimizer<O> make(TensorVector parameters, double rate, O options);
   }
 
-  private OwnModel() {}
+  private UserModel() {}
 
   static Workload build(Path folder) throws IOException {
     ExportedModel model = ExportedModel.load(folder.resolve("model.safetensors"));

@@ -1,1 +1,0 @@
-"""Small scripted runs for what the protocol does not cover: guards, optimizers."""

@@ -1,0 +1,44 @@
+"""A user's model in `train`."""
+
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from parity_tests.export.command import export_loaded, load
+from parity_tests.processes.cache import cache_folder
+from parity_tests.processes.job import Job
+from python_ref.workloads.settings import Settings
+
+_MOST_STEPS = 200  # unless more are asked for
+
+
+class UserModel:
+    """Exports the model into a folder for Java, and gives all sides the same batches."""
+
+    def __init__(self, settings: Settings, source: Job, stack: ExitStack, ranks: int = 1) -> None:
+        self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
+        self._source, self._in_a_step = source, settings.accumulate * ranks
+        load(source, settings.workload, settings.seed, settings.threads)
+        (self.folder / "optimizer.json").write_text(json.dumps(source.call("optimizer")))
+        for note in export_loaded(source, self.folder / "model.safetensors", settings.precision):
+            logging.getLogger("amp-parity").info(note)
+        if settings.steps is None:
+            batches = source.call("count", _MOST_STEPS * self._in_a_step)
+            settings = replace(settings, steps=math.ceil(batches / self._in_a_step))
+        self.settings = settings
+
+    def skip(self, batches: int) -> None:
+        self._source.call("skip", batches)
+
+    def feed(self, sides: Iterable[list[Job]]) -> None:
+        """Gives every side the batches of the next step, each rank its share."""
+        files = [str(self.folder / f"batch-{number}") for number in range(self._in_a_step)]
+        self._source.call("write_batches", files)
+        for jobs in sides:
+            for rank, job in enumerate(jobs):
+                job.call("feed", files[rank :: len(jobs)])

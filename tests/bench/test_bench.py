@@ -1,0 +1,43 @@
+"""`bench` reports ratios, and each of its parts still runs."""
+
+import json
+
+import pytest
+
+from parity_tests.bench import micro_python
+from parity_tests.bench.report import Ratio, Samples, in_turn
+from parity_tests.cli.bench import bench
+from tests.support import amp_parity
+
+
+def test_a_ratio_is_the_median_over_pairs_of_turns():
+    ours, theirs = in_turn(iter([1, 4, 30]).__next__, iter([2, 16, 10]).__next__, turns=3)
+    assert Ratio("", ours, "", theirs).ratio == 0.5
+    assert Ratio("", ours, "", theirs, paired=False).ratio == 0.4
+
+
+def test_the_report_has_the_ratios_and_judges_none(tmp_path, monkeypatch, capsys):
+    slow = Ratio("<b>step", Samples([0.002, 0.004, 0.006]), "torch", Samples([1e-4] * 3))
+    monkeypatch.setattr("parity_tests.bench.micro.measure", lambda device: [slow])
+    for _ in range(2):  # the second replaces the reports of the first
+        assert bench("micro", json=tmp_path / "json", html=tmp_path / "page") == 0
+    assert (
+        "4 ms ±25%   torch     100 us ±0%   40.00\n\nMEASURED: 1 ratio (cpu"
+        in capsys.readouterr().out
+    )
+    (ratio,) = json.loads((tmp_path / "json").read_text())["ratios"]
+    assert ratio.keys() == {"what", "java", "against", "other", "paired", "ratio"}
+    assert "&lt;b&gt;step" in (tmp_path / "page").read_text()
+
+
+@pytest.mark.parametrize("guard", [[], ["guarded", "True"], ["guarded", "False"]])
+def test_pythons_scalers_can_be_timed(guard):
+    parameters = ["device", "cpu", "tensors", "2", "size", "4", *guard]
+    assert micro_python.measure("Micro.unscaleAndUpdate", parameters, 1) > 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("part", "ratios"), [("micro", 23), ("steps", 10), ("models", 3)])
+def test_a_part_runs(tmp_path, part, ratios):
+    result = amp_parity("bench", "--only", part, cwd=tmp_path)
+    assert f"MEASURED: {ratios} ratios" in result.stdout, result.stderr

@@ -1,0 +1,1 @@
+"""These are small scripted runs for what the protocol does not cover: guards, optimizers."""
