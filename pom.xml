@@ -24,6 +24,8 @@
     <openblas.version>0.3.31-${javacpp.version}</openblas.version>
     <junit.version>5.14.4</junit.version>
     <gson.version>2.13.2</gson.version>
+    <!-- The JUnit tests with this tag are slow. -DexcludedGroups= runs them too. -->
+    <excludedGroups>long</excludedGroups>
   </properties>
 
   <dependencies>
@@ -82,7 +84,8 @@
         <artifactId>maven-surefire-plugin</artifactId>
         <version>3.5.4</version>
         <configuration>
-          <argLine>--enable-native-access=ALL-UNNAMED</argLine>
+          <!-- The tests end before the optimizing compiler would pay off. -->
+          <argLine>--enable-native-access=ALL-UNNAMED -XX:TieredStopAtLevel=1 -XX:+UseSerialGC</argLine>
         </configuration>
       </plugin>
       <plugin>

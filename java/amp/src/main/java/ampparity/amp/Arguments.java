@@ -7,8 +7,9 @@ import org.bytedeco.pytorch.IValueVector;
 import org.bytedeco.pytorch.TensorList;
 
 /**
- * The arguments of unscale.torchscript. Each thread uses its own again and again, since by default
- * JavaCPP reads the process's memory use at every allocation. Between calls they hold no tensor.
+ * These are the arguments of unscale.torchscript. Each thread uses its own again and again, since
+ * by default JavaCPP reads the process's memory use at every allocation. Between calls they hold no
+ * tensor.
  */
 final class Arguments {
   private static final ThreadLocal<Arguments> OF_THE_THREAD =
@@ -27,7 +28,7 @@ final class Arguments {
     return OF_THE_THREAD.get();
   }
 
-  /** With the present parameters. Call it inside a scope. */
+  /** Returns the stack with the present parameters. Call it inside a scope. */
   IValueVector stack(double inverseScale) {
     if (Double.compare(factor.toDouble(), inverseScale) != 0) {
       IValue old = factor;

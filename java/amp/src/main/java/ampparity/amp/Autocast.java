@@ -15,7 +15,7 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * An open autocast region: {@code torch.autocast} for try-with-resources.
+ * This is an open autocast region: {@code torch.autocast} for try-with-resources.
  *
  * <p>The state is libtorch's own, and belongs to the operating system's thread. So a region is
  * opened on a platform thread and closed on the same one, innermost first. Anything else throws
@@ -92,7 +92,7 @@ public final class Autocast implements AutoCloseable {
     return region;
   }
 
-  /** How many regions that really cast to {@code dtype} this thread has opened so far. */
+  /** Returns how many regions that really cast to {@code dtype} this thread has opened so far. */
   public static long regionsOpened(ScalarType dtype) {
     return OPENED.get().getOrDefault(dtype.value, 0L);
   }

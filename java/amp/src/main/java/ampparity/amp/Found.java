@@ -1,11 +1,13 @@
 package ampparity.amp;
 
-/** What was in an optimizer's gradients <em>before</em> they were unscaled, the worst last. */
+/**
+ * This is what was in an optimizer's gradients <em>before</em> they were unscaled, the worst last.
+ */
 enum Found {
   NOTHING,
   FINITE,
   OVERFLOW,
-  /** Finite, but the guard does not let them be unscaled and used. */
+  /** They are finite, but the guard does not let them be unscaled and used. */
   UNSAFE;
 
   boolean isSkip() {

@@ -9,7 +9,7 @@ import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.Tensor;
 
 /**
- * Dynamic loss scaling: {@code torch.amp.GradScaler}, bit for bit.
+ * This is dynamic loss scaling: {@code torch.amp.GradScaler}, bit for bit.
  *
  * <pre>{@code
  * scaler.scale(loss).backward();
@@ -26,22 +26,18 @@ import org.bytedeco.pytorch.Tensor;
  * it usable.
  */
 public final class GradScaler {
-  // torch's disabled scaler saves an empty state. A State cannot be empty, so this tracker marks
-  // it.
-  private static final int SAVED_WHILE_DISABLED = Integer.MIN_VALUE;
-
   private final boolean enabled;
   private final Iteration iteration = new Iteration();
   private final Schedule schedule;
 
   /**
-   * What torch's {@code state_dict()} holds.
+   * This is what torch's {@code state_dict()} holds.
    *
    * @param scale the current scale
    * @param growthFactor what the scale is multiplied by when it grows
    * @param backoffFactor what the scale is multiplied by after an overflow
    * @param growthInterval how many clean updates in a row bring growth
-   * @param growthTracker how many there have been; {@code Integer.MIN_VALUE} from a disabled scaler
+   * @param growthTracker how many there have been
    */
   public record State(
       double scale,
@@ -51,7 +47,7 @@ public final class GradScaler {
       int growthTracker) {}
 
   /**
-   * How many iterations had an overflow, in any optimizer. torch does not count them.
+   * This is how many iterations had an overflow, in any optimizer. torch does not count them.
    *
    * @param total since the start of training
    * @param consecutive since the last clean iteration
@@ -63,14 +59,14 @@ public final class GradScaler {
     this.schedule = schedule;
   }
 
-  /** A builder that starts from torch's defaults. */
+  /** Returns a builder that starts from torch's defaults. */
   public static Builder builder() {
     return new Builder();
   }
 
   /**
-   * The loss times the scale. The result is the caller's, and joins the caller's scope. A disabled
-   * scaler returns the loss itself.
+   * Returns the loss times the scale. The result is the caller's, and joins the caller's scope. A
+   * disabled scaler returns the loss itself.
    */
   public Tensor scale(Tensor loss) {
     Objects.requireNonNull(loss, "loss");
@@ -92,7 +88,7 @@ public final class GradScaler {
     unscale(new Target.Stock(optimizer));
   }
 
-  /** As {@link #unscale(Optimizer)}. */
+  /** Does what {@link #unscale(Optimizer)} does. */
   public void unscale(JavaOptimizer optimizer) {
     unscale(new Target.Custom(optimizer));
   }
@@ -127,7 +123,10 @@ public final class GradScaler {
     return step(new Target.Stock(optimizer));
   }
 
-  /** As {@link #step(Optimizer)}. A fused optimizer is handed the scale and the overflow flag. */
+  /**
+   * Does what {@link #step(Optimizer)} does. A fused optimizer is handed the scale and the overflow
+   * flag.
+   */
   public boolean step(JavaOptimizer optimizer) {
     return step(new Target.Custom(optimizer));
   }
@@ -196,17 +195,20 @@ public final class GradScaler {
     schedule.updateFrom(before, found);
   }
 
-  /** Whether this optimizer's last step was skipped. An update does not change the answer. */
+  /** Tells whether this optimizer's last step was skipped. An update does not change the answer. */
   public boolean wasSkipped(Optimizer optimizer) {
     return iteration.wasSkipped(new Target.Stock(optimizer));
   }
 
-  /** As {@link #wasSkipped(Optimizer)}. */
+  /** Does what {@link #wasSkipped(Optimizer)} does. */
   public boolean wasSkipped(JavaOptimizer optimizer) {
     return iteration.wasSkipped(new Target.Custom(optimizer));
   }
 
-  /** The skips up to the last update. Save them beside {@link #state()}: the guard goes by them. */
+  /**
+   * Returns the skips up to the last update. Save them beside {@link #state()}: the guard goes by
+   * them.
+   */
   public Skips skips() {
     return new Skips(schedule.totalSkips, schedule.consecutiveSkips);
   }
@@ -219,17 +221,20 @@ public final class GradScaler {
     }
   }
 
-  /** The names of the parameters with inf or NaN in their gradient. Ask before clearing those. */
+  /**
+   * Returns the names of the parameters with inf or NaN in their gradient. Ask before clearing
+   * those.
+   */
   public List<String> overflowedParameters(Module model) {
     return Kernels.overflowedParameters(model);
   }
 
-  /** The current scale, or 1 if the scaler is disabled. */
+  /** Returns the current scale, or 1 if the scaler is disabled. */
   public double getScale() {
     return schedule.scale();
   }
 
-  /** What the scale is multiplied by when it grows. */
+  /** Returns what the scale is multiplied by when it grows. */
   public double getGrowthFactor() {
     return schedule.growthFactor;
   }
@@ -239,7 +244,7 @@ public final class GradScaler {
     schedule.growthFactor = growthFactor;
   }
 
-  /** What the scale is multiplied by after an overflow. */
+  /** Returns what the scale is multiplied by after an overflow. */
   public double getBackoffFactor() {
     return schedule.backoffFactor;
   }
@@ -249,7 +254,7 @@ public final class GradScaler {
     schedule.backoffFactor = backoffFactor;
   }
 
-  /** How many clean updates in a row bring growth. */
+  /** Returns how many clean updates in a row bring growth. */
   public int getGrowthInterval() {
     return schedule.growthInterval;
   }
@@ -259,37 +264,44 @@ public final class GradScaler {
     schedule.growthInterval = growthInterval;
   }
 
-  /** False if every call just passes through. */
+  /** Returns false if every call just passes through. */
   public boolean isEnabled() {
     return enabled;
   }
 
-  /** What to save, after {@link #update()}: a pending overflow is not part of it. */
+  /**
+   * Returns what to save. Call it after {@link #update()}, since a pending overflow is not part of
+   * it. A disabled scaler has nothing to save, as in torch, and returns null.
+   */
   public State state() {
+    if (!enabled) {
+      return null;
+    }
     return new State(
         schedule.scale(),
         schedule.growthFactor,
         schedule.backoffFactor,
         schedule.growthInterval,
-        enabled ? schedule.growthTracker : SAVED_WHILE_DISABLED);
+        schedule.growthTracker);
   }
 
   /**
    * Takes over a saved state. A disabled scaler ignores it.
    *
-   * @throws IllegalArgumentException if this scaler is enabled, and a disabled one saved the state
+   * @throws IllegalArgumentException if this scaler is enabled, and the state is a disabled one's
+   *     null
    */
   public void load(State state) {
     if (!enabled) {
       return;
     }
-    if (state.growthTracker() == SAVED_WHILE_DISABLED) {
+    if (state == null) {
       throw new IllegalArgumentException("A disabled scaler saved this state. Skip the load.");
     }
     schedule.load(state);
   }
 
-  /** The settings of a new scaler. */
+  /** These are the settings of a new scaler. */
   public static final class Builder {
     private double initScale = 65536;
     private double growthFactor = 2;
@@ -304,25 +316,25 @@ public final class GradScaler {
 
     private Builder() {}
 
-    /** The first scale; 65536 by default. */
+    /** Sets the first scale, which is 65536 by default. */
     public Builder initScale(double initScale) {
       this.initScale = initScale;
       return this;
     }
 
-    /** Above 1; 2 by default. */
+    /** It must be above 1, and is 2 by default. */
     public Builder growthFactor(double growthFactor) {
       this.growthFactor = growthFactor;
       return this;
     }
 
-    /** Below 1; 0.5 by default. */
+    /** It must be below 1, and is 0.5 by default. */
     public Builder backoffFactor(double backoffFactor) {
       this.backoffFactor = backoffFactor;
       return this;
     }
 
-    /** How many clean updates in a row bring growth; 2000 by default. */
+    /** Sets how many clean updates in a row bring growth, which is 2000 by default. */
     public Builder growthInterval(int growthInterval) {
       this.growthInterval = growthInterval;
       return this;
@@ -370,7 +382,7 @@ public final class GradScaler {
     }
 
     /**
-     * A new scaler.
+     * Returns a new scaler.
      *
      * @throws IllegalArgumentException if it is enabled and a setting is out of range
      */

@@ -29,7 +29,7 @@ final class Guard {
     return SMALLEST_SCALE < Math.abs(scale) && Double.isFinite(scale);
   }
 
-  /** Whether any gradient would be inf or NaN if it were multiplied. It is left as it is. */
+  /** Tells whether any gradient would be inf or NaN if it were multiplied. It is left as it is. */
   static boolean overflowsTimes(Target target, float factor) {
     try (PointerScope scope = new PointerScope()) {
       TensorList parameters = new TensorList();

@@ -4,7 +4,9 @@ import java.lang.ref.WeakReference;
 import java.util.ArrayList;
 import java.util.List;
 
-/** How far each optimizer has come since the last update, and whose last step was skipped. */
+/**
+ * This is how far each optimizer has come since the last update, and whose last step was skipped.
+ */
 final class Iteration {
   enum Stage {
     READY,

@@ -3,12 +3,13 @@ package ampparity.amp;
 import org.bytedeco.pytorch.TensorVector;
 
 /**
- * An optimizer written in Java, which {@link GradScaler} takes as it takes libtorch's. Theirs
- * cannot be extended from Java.
+ * This is an optimizer written in Java, which {@link GradScaler} takes as it takes libtorch's.
+ * Theirs cannot be extended from Java.
  */
 public interface JavaOptimizer {
   /**
-   * The parameters of all groups. The vector stays the optimizer's: callers do not close it.
+   * Returns the parameters of all groups. The vector stays the optimizer's: callers do not close
+   * it.
    *
    * @throws IllegalStateException if the optimizer is closed
    */
@@ -17,13 +18,14 @@ public interface JavaOptimizer {
   /** Updates the parameters that have a gradient. */
   void step();
 
-  /** Whether a scaler is to leave the unscaling and the skipping to {@link #stepScaled}. */
+  /** Tells whether a scaler is to leave the unscaling and the skipping to {@link #stepScaled}. */
   default boolean isFused() {
     return false;
   }
 
   /**
-   * The step of a fused optimizer. It is called on an overflow too, and must then change nothing.
+   * This is the step of a fused optimizer. It is called on an overflow too, and must then change
+   * nothing.
    *
    * @param scale what the gradients are to be divided by, or null if they are unscaled already
    * @param overflow whether any gradient is inf or NaN

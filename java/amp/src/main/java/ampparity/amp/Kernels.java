@@ -25,7 +25,10 @@ import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** All that the scaler asks of libtorch. Each method frees what it creates, but for its result. */
+/**
+ * This is all that the scaler asks of libtorch. Each method frees what it creates, but for its
+ * result.
+ */
 final class Kernels {
   private static final Function UNSCALE = compile(false);
   private static final Function CHECK = compile(true);
@@ -58,7 +61,7 @@ final class Kernels {
     return run(UNSCALE, target, inverseScale);
   }
 
-  /** For a fused optimizer, which unscales by itself and so can take float16 gradients. */
+  /** This is for a fused optimizer, which unscales by itself and so can take float16 gradients. */
   static Found check(Target target) {
     return run(CHECK, target, 1);
   }

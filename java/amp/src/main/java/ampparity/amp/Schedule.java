@@ -1,8 +1,8 @@
 package ampparity.amp;
 
-/** How the scale moves: plain numbers, as in python_ref/state/schedules.py. */
+/** This is how the scale moves: plain numbers, as in python_ref/state/schedules.py. */
 final class Schedule {
-  /** What torch does not have. At these values they change nothing. */
+  /** This is what torch does not have. At these values they change nothing. */
   record Limits(float minScale, float maxScale, int hysteresis, long maxConsecutiveSkips) {}
 
   private final Limits limits;
@@ -54,7 +54,7 @@ final class Schedule {
     growthTracker = state.growthTracker();
   }
 
-  /** Whether the guard refuses finite gradients. Only a scale below 1 can enlarge them. */
+  /** Tells whether the guard refuses finite gradients. Only a scale below 1 can enlarge them. */
   boolean isUnsafe(Target target) {
     return guarded
         && (!Guard.isUsable(scale)

@@ -6,20 +6,20 @@ import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.OptimizerParamGroupVector;
 import org.bytedeco.pytorch.TensorList;
 
-/** Either kind of optimizer, as the scaler needs it. */
+/** This is either kind of optimizer, as the scaler needs it. */
 sealed interface Target {
-  /** The object that the user holds. */
+  /** Returns the object that the user holds. */
   Object optimizer();
 
-  /** Whether the other object stands for the same optimizer. */
+  /** Tells whether the other object stands for the same optimizer. */
   boolean is(Object other);
 
-  /** Those of all groups. A scope is open. */
+  /** Adds those of all groups. A scope is open. */
   void addParametersTo(TensorList list);
 
   void step();
 
-  /** One of libtorch's. */
+  /** This is one of libtorch's. */
   record Stock(Optimizer optimizer) implements Target {
     public Stock {
       if (Objects.requireNonNull(optimizer, "optimizer").isNull()) {
@@ -54,7 +54,7 @@ sealed interface Target {
     }
   }
 
-  /** One written in Java. */
+  /** This is one written in Java. */
   record Custom(JavaOptimizer optimizer) implements Target {
     public Custom {
       Objects.requireNonNull(optimizer, "optimizer");

@@ -1,5 +1,5 @@
 /**
- * Automatic mixed precision for JavaCPP-PyTorch: {@link ampparity.amp.Autocast} and {@link
- * ampparity.amp.GradScaler}, equal to torch's bit for bit.
+ * This package has automatic mixed precision for JavaCPP-PyTorch: {@link ampparity.amp.Autocast}
+ * and {@link ampparity.amp.GradScaler}, equal to torch's bit for bit.
  */
 package ampparity.amp;

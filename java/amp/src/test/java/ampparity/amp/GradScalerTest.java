@@ -40,6 +40,14 @@ class GradScalerTest {
   }
 
   @Test
+  void aDisabledScalerSavesNothingAndOnlyADisabledOneLoadsThat() {
+    GradScaler disabled = GradScaler.builder().enabled(false).build();
+    assertThat(disabled.state()).isNull();
+    disabled.load(disabled.state());
+    assertThatIllegalArgumentException().isThrownBy(() -> scaler.load(disabled.state()));
+  }
+
+  @Test
   void stepSaysWhetherItWasTaken() {
     backward(Double.NaN);
     assertThat(scaler.step(optimizer)).isFalse();

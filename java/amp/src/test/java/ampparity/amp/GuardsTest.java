@@ -18,7 +18,10 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.Test;
 
-/** The guards, skip reports and fused steps, by example. tests/python_ref/test_guards.py has the same. */
+/**
+ * The guards, skip reports and fused steps, by example. tests/python_ref/test_guards.py has the
+ * same.
+ */
 class GuardsTest {
   private static final double INF = Double.POSITIVE_INFINITY;
 

@@ -15,8 +15,8 @@ public final class Jmh {
   private Jmh() {}
 
   /**
-   * The seconds for one call, after a warm-up of the same length. It does not fork, since the
-   * caller's JVM is the one that has the chosen libtorch.
+   * Returns the seconds for one call, after a warm-up of the same length. It does not fork, since
+   * the caller's JVM is the one that has the chosen libtorch.
    */
   public static double measure(String benchmark, String[] parameters, int milliseconds)
       throws RunnerException {

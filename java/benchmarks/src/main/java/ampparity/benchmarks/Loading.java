@@ -17,13 +17,13 @@ import org.openjdk.jmh.annotations.Setup;
 import org.openjdk.jmh.annotations.State;
 import org.openjdk.jmh.annotations.TearDown;
 
-/** A loop in which loading a batch takes as long as training on it: one matrix product. */
+/** This is a loop in which loading a batch takes as long as training on it: one matrix product. */
 @State(Scope.Thread)
 public class Loading {
   @Param("true")
   public boolean prefetch;
 
-  /** Whether loading waits, as for a disk, or computes the same product as a step. */
+  /** This says whether loading waits, as for a disk, or computes the same product as a step. */
   @Param("true")
   public boolean waits;
 

@@ -16,7 +16,9 @@ import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Python's Adam and AdamW. libtorch's C++ ones update the mean in another way, and drift. */
+/**
+ * These are Python's Adam and AdamW. libtorch's C++ ones update the mean in another way, and drift.
+ */
 public final class Adam extends ExactOptimizer<Adam.Options> {
   private static final String MEAN = "exp_avg";
   private static final String SQUARE = "exp_avg_sq";
@@ -25,7 +27,7 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
   private final boolean fused;
 
   /**
-   * Python's options, but for the learning rate.
+   * These are Python's options, but for the learning rate.
    *
    * @param beta1 the decay of the mean
    * @param beta2 the decay of the mean square
@@ -53,7 +55,7 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       beta2Dtype = Beta.checked(beta2Dtype);
     }
 
-    /** With betas that are numbers. */
+    /** Makes options with betas that are numbers. */
     public Options(
         double beta1,
         double beta2,
@@ -64,39 +66,42 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       this(beta1, beta2, eps, weightDecay, decoupled, amsgrad, null, null);
     }
 
-    /** The defaults of {@code torch.optim.Adam}. */
+    /** Returns the defaults of {@code torch.optim.Adam}. */
     public static Options adam() {
       return new Options(0.9, 0.999, 1e-8, 0, false, false);
     }
 
-    /** The defaults of {@code torch.optim.AdamW}. */
+    /** Returns the defaults of {@code torch.optim.AdamW}. */
     public static Options adamW() {
       return new Options(0.9, 0.999, 1e-8, 0.01, true, false);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withBetas(double beta1, double beta2) {
       return new Options(beta1, beta2, eps, weightDecay, decoupled, amsgrad);
     }
 
-    /** A copy with betas that are tensors of one element, which give other bits than numbers. */
+    /**
+     * Returns a copy with betas that are tensors of one element, which give other bits than
+     * numbers.
+     */
     public Options withBetas(Tensor beta1, Tensor beta2) {
       return with(Beta.of(beta1), Beta.of(beta2));
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withEps(double eps) {
       return new Options(
           beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withWeightDecay(double weightDecay) {
       return new Options(
           beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withAmsgrad(boolean amsgrad) {
       return new Options(
           beta1, beta2, eps, weightDecay, decoupled, amsgrad, beta1Dtype, beta2Dtype);
@@ -123,12 +128,12 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
     }
   }
 
-  /** With one group, and Python's defaults. */
+  /** Makes an optimizer with one group, and Python's defaults. */
   public Adam(TensorVector parameters, double learningRate) {
     this(parameters, learningRate, Options.adam());
   }
 
-  /** With one group. */
+  /** Makes an optimizer with one group. */
   public Adam(TensorVector parameters, double learningRate, Options options) {
     this(parameters, learningRate, options, false);
   }
@@ -138,7 +143,9 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
     addGroup(parameters, learningRate, options);
   }
 
-  /** As Python's {@code fused=True}: several times quicker, and with other bits than unfused. */
+  /**
+   * This is Python's {@code fused=True}: several times quicker, and with other bits than unfused.
+   */
   public static Adam fused(TensorVector parameters, double learningRate, Options options) {
     return new Adam(parameters, learningRate, options, true);
   }

@@ -11,14 +11,15 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * One of Adam's betas, and the arithmetic that it takes part in. Python does that in doubles for a
- * number, and with libtorch's operators for a tensor. What a method makes joins the current scope.
+ * This is one of Adam's betas, and the arithmetic that it takes part in. Python does that in
+ * doubles for a number, and with libtorch's operators for a tensor. What a method makes joins the
+ * current scope.
  *
  * @param value the number, or the tensor's one element
  * @param dtype the tensor's, or null for a number
  */
 record Beta(double value, ScalarType dtype) {
-  /** The dtypes that a beta may have, by Python's names. */
+  /** These are the dtypes that a beta may have, by Python's names. */
   static final Map<String, ScalarType> DTYPES =
       Map.of(
           "float64", ScalarType.Double,

@@ -19,9 +19,10 @@ import org.bytedeco.pytorch.Work;
 import org.bytedeco.pytorch.global.torch;
 
 /**
- * One averaging of gradients, in the exchanges of DDP with {@code find_unused_parameters=True}.
- * Where a value lies in its bucket decides the order in which three or more ranks add it up, so the
- * bits depend on the layout. A scope is open, and gradients are switched off.
+ * This is one averaging of gradients, in the exchanges of DDP with {@code
+ * find_unused_parameters=True}. Where a value lies in its bucket decides the order in which three
+ * or more ranks add it up, so the bits depend on the layout. A scope is open, and gradients are
+ * switched off.
  */
 final class Buckets {
   private final Backend group;

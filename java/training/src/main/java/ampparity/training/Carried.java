@@ -18,8 +18,9 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * What a loaded checkpoint had that Java has no use for, such as the state of Python's schedulers.
- * The saves that follow write it again. It is kept on the heap, so nothing has to be closed.
+ * This is what a loaded checkpoint had that Java has no use for, such as the state of Python's
+ * schedulers. The saves that follow write it again. It is kept on the heap, so nothing has to be
+ * closed.
  */
 final class Carried {
   private static final String EXTRAS = "__python__";

@@ -37,7 +37,7 @@ public final class Checkpoint {
   static final String LABEL = "label.";
 
   /**
-   * How far a run has come.
+   * This is how far a run has come.
    *
    * @param step how many iterations are done
    * @param position how many batches have been taken, by all ranks together
@@ -45,7 +45,7 @@ public final class Checkpoint {
    */
   public record Progress(long step, long position, Map<String, String> labels) {}
 
-  /** This process's rank, and how many there are. */
+  /** This is the process's rank, and how many there are. */
   private record Place(int rank, int size) {}
 
   private final Module model;
@@ -55,7 +55,7 @@ public final class Checkpoint {
   private Carried carried = new Carried();
 
   /**
-   * Of these parts, and of libtorch's default random generator. Among several ranks, it saves
+   * Saves these parts, and libtorch's default random generator. Among several ranks, it saves
    * without the others, and so no other rank can resume from its file.
    */
   public Checkpoint(Module model, List<? extends ExactOptimizer<?>> optimizers, GradScaler scaler) {
@@ -63,8 +63,8 @@ public final class Checkpoint {
   }
 
   /**
-   * For a data-parallel run. Every rank calls {@link #save}, and each gets its own random state and
-   * buffers back. Rank 0 writes the file.
+   * Makes one for a data-parallel run. Every rank calls {@link #save}, and each gets its own random
+   * state and buffers back. Rank 0 writes the file.
    */
   public Checkpoint(
       Module model,

@@ -10,8 +10,8 @@ import java.util.regex.Pattern;
 import java.util.zip.CRC32;
 
 /**
- * The CRC-32 of a whole file, header included. It stands in the header as eight hex digits, which
- * count as zeros.
+ * This is the CRC-32 of a whole file, header included. It stands in the header as eight hex digits,
+ * which count as zeros.
  */
 final class Checksum {
   static final String KEY = "crc32";
@@ -22,7 +22,7 @@ final class Checksum {
 
   private Checksum() {}
 
-  /** Where its digits are in a file with this header, or -1. */
+  /** Returns where its digits are in a file with this header, or -1. */
   static long position(byte[] header) {
     Matcher field = FIELD.matcher(new String(header, StandardCharsets.ISO_8859_1));
     return field.find() ? Long.BYTES + field.start(1) : -1;

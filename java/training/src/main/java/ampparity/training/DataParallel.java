@@ -35,9 +35,9 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * One rank of a data-parallel run, on libtorch's Gloo process group. It gives the bits of torch's
- * {@code DistributedDataParallel} with {@code find_unused_parameters=True}, and Python ranks that
- * use that on {@code init_process_group("gloo")} can be among the others.
+ * This is one rank of a data-parallel run, on libtorch's Gloo process group. It gives the bits of
+ * torch's {@code DistributedDataParallel} with {@code find_unused_parameters=True}, and Python
+ * ranks that use that on {@code init_process_group("gloo")} can be among the others.
  *
  * <p>In each step, call {@link #synchronize} before the forward pass, and {@link #averageGradients}
  * before the scaler sees the gradients. An overflow on any rank then reaches all, so they agree on
@@ -131,17 +131,17 @@ public final class DataParallel implements AutoCloseable {
     }
   }
 
-  /** The open group of more than one rank that this thread has joined. */
+  /** Returns the open group of more than one rank that this thread has joined. */
   static Optional<DataParallel> joined() {
     return Optional.ofNullable(JOINED.get()).filter(ranks -> !ranks.group.isNull());
   }
 
-  /** From 0. */
+  /** Ranks are counted from 0. */
   public int rank() {
     return rank;
   }
 
-  /** How many ranks there are. */
+  /** Returns how many ranks there are. */
   public int size() {
     return size;
   }
@@ -209,7 +209,7 @@ public final class DataParallel implements AutoCloseable {
     }
   }
 
-  /** What each rank but the first has in this tensor's place. A scope is open. */
+  /** Returns what each rank but the first has in this tensor's place. A scope is open. */
   Map<Integer, Tensor> ofTheOthers(Tensor own) {
     Map<Integer, Tensor> others = new TreeMap<>();
     if (size == 1) {
@@ -271,7 +271,9 @@ public final class DataParallel implements AutoCloseable {
     }
   }
 
-  /** For parameters that {@link #synchronize} has not seen. All ranks come to the same end. */
+  /**
+   * This is for parameters that {@link #synchronize} has not seen. All ranks come to the same end.
+   */
   private void requireEqual(List<Tensor> parameters) {
     if (parameters.isEmpty()) {
       return;

@@ -6,9 +6,12 @@ import org.bytedeco.pytorch.TensorOptional;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
-/** Python's {@code nn.Linear}. {@code LinearImpl} rounds differently on inputs of 3 dimensions. */
+/**
+ * This is Python's {@code nn.Linear}. {@code LinearImpl} rounds differently on inputs of 3
+ * dimensions.
+ */
 public final class Dense extends LinearImpl {
-  /** With a bias. */
+  /** It has a bias. */
   public Dense(long inputs, long outputs) {
     super(inputs, outputs);
   }

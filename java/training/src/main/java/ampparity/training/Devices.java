@@ -7,13 +7,13 @@ import org.bytedeco.pytorch.Device;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 
-/** Choosing where to train. */
+/** Chooses where to train. */
 public final class Devices {
   private Devices() {}
 
   /**
-   * The device of this name, in any letter case: cpu, cuda, cuda:N, mps, or auto for CUDA where
-   * there is one and else the CPU. MPS is never chosen unasked.
+   * Returns the device of this name, in any letter case: cpu, cuda, cuda:N, mps, or auto for CUDA
+   * where there is one and else the CPU. MPS is never chosen unasked.
    *
    * @throws IllegalArgumentException if it is unknown or not there
    */

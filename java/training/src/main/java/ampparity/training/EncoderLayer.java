@@ -11,9 +11,9 @@ import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
 /**
- * Python's {@code nn.TransformerEncoderLayer} at its defaults (sequence first, ReLU, norm last, no
- * mask), with its parameter names, initial values and order of operations. libtorch's C++ layer
- * rounds differently.
+ * This is Python's {@code nn.TransformerEncoderLayer} at its defaults (sequence first, ReLU, norm
+ * last, no mask), with its parameter names, initial values and order of operations. libtorch's C++
+ * layer rounds differently.
  */
 public final class EncoderLayer extends Module {
   private final long heads;
@@ -48,7 +48,7 @@ public final class EncoderLayer extends Module {
     secondNorm = register_module("norm2", new LayerNormImpl(new LongVector(new long[] {width})));
   }
 
-  /** From and to [sequence, batch, width]. The temporaries join the caller's scope. */
+  /** Takes and returns [sequence, batch, width]. The temporaries join the caller's scope. */
   public Tensor forward(Tensor input) {
     if (input.dim() != 3) {
       throw new IllegalArgumentException("The input must be [sequence, batch, width].");

@@ -15,8 +15,9 @@ import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
 /**
- * An optimizer that does Python's operations in Python's order, and so gets its bits; and whose
- * state a {@link Checkpoint} can read. It outlives any {@code PointerScope}, until it is closed.
+ * This is an optimizer that does Python's operations in Python's order, and so gets its bits; and
+ * whose state a {@link Checkpoint} can read. It outlives any {@code PointerScope}, until it is
+ * closed.
  *
  * <p>Python's order is that of its default on the CPU, which is {@code foreach=False} elsewhere.
  *
@@ -88,12 +89,12 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     groups.add(group);
   }
 
-  /** The learning rate of a group, by the order in which they were added. */
+  /** Returns the learning rate of a group, by the order in which they were added. */
   public final double getLearningRate(int group) {
     return groups.get(group).learningRate;
   }
 
-  /** For schedules. As in Python, the rate may be below 0, which some reach as they end. */
+  /** This is for schedules. As in Python, the rate may be below 0, which some reach as they end. */
   public final void setLearningRate(int group, double learningRate) {
     if (!Double.isFinite(learningRate)) {
       throw new IllegalArgumentException("The learning rate must be finite, not " + learningRate);
@@ -101,7 +102,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     groups.get(group).learningRate = learningRate;
   }
 
-  /** For schedules that move more than the rate, such as the momentum. */
+  /** This is for schedules that move more than the rate, such as the momentum. */
   public final void setOptions(int group, O options) {
     groups.get(group).options = Objects.requireNonNull(options, "options");
   }
@@ -137,7 +138,7 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   /** Updates the slots, all of which have a gradient. A scope is open, and autograd is off. */
   abstract void step(List<Slot> slots, double learningRate, O options);
 
-  /** What a parameter of such a group has once it has been stepped. */
+  /** Returns what a parameter of such a group has once it has been stepped. */
   abstract Set<String> stateNames(O options);
 
   /** Names the class that has these bits in Python. */
@@ -188,8 +189,8 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   }
 
   /**
-   * The square root, until the next call. A large one reuses its memory, since fresh pages cost
-   * more than the arithmetic. Emptied first, the scratch takes the shape and strides of a new
+   * Returns the square root, until the next call. A large one reuses its memory, since fresh pages
+   * cost more than the arithmetic. Emptied first, the scratch takes the shape and strides of a new
    * result.
    */
   final Tensor rootOf(Tensor square) {

@@ -32,8 +32,8 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * A Python model, as {@code amp-parity export} wrote it. Its parameters and buffers have Python's
- * names, and {@code train} and {@code eval} choose between its two graphs.
+ * This is a Python model, as {@code amp-parity export} wrote it. Its parameters and buffers have
+ * Python's names, and {@code train} and {@code eval} choose between its two graphs.
  *
  * <pre>{@code
  * try (ExportedModel model = ExportedModel.load(file)) {
@@ -54,7 +54,7 @@ public final class ExportedModel extends Module {
 
   private record Region(String device, Byte dtype, boolean enabled, Boolean cache) {}
 
-  /** A function to call, or a body to follow in a region or with gradients switched. */
+  /** This is a function to call, or a body to follow in a region or with gradients switched. */
   private record Part(String function, Region autocast, Boolean gradients, List<Part> body) {}
 
   private record Description(
@@ -129,12 +129,12 @@ public final class ExportedModel extends Module {
     return this;
   }
 
-  /** The one that it was exported for, and must be run in. */
+  /** Returns the one that it was exported for, and must be run in. */
   public Precision precision() {
     return Precision.valueOf(description.precision().toUpperCase(Locale.ROOT));
   }
 
-  /** The first of {@link #outputs}, which is usually the loss. */
+  /** Returns the first of {@link #outputs}, which is usually the loss. */
   public Tensor forward(Tensor... inputs) {
     List<Tensor> outputs = outputs(inputs);
     outputs.stream().skip(1).forEach(Tensor::close);
@@ -142,7 +142,7 @@ public final class ExportedModel extends Module {
   }
 
   /**
-   * All tensors that Python's {@code model(*inputs)} returns. They join the current scope.
+   * Returns all tensors that Python's {@code model(*inputs)} returns. They join the current scope.
    *
    * @throws IllegalStateException if the open region is not that of {@link #precision}, or libtorch
    *     is not the one that it was exported with

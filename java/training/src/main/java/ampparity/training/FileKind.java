@@ -13,7 +13,10 @@ import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
 
-/** The kinds of file that we write, each told by its format, as in python_ref/_files/kinds.py. */
+/**
+ * These are the kinds of file that we write, each told by its format, as in
+ * python_ref/_files/kinds.py.
+ */
 enum FileKind {
   CHECKPOINT("a checkpoint", "amp-parity-checkpoint"),
   MODEL("an exported model", "amp-parity-model"),
@@ -21,7 +24,7 @@ enum FileKind {
   TENSORS("a file of plain tensors", "pt"),
   TRACE("a trace", "amp-parity-trace");
 
-  /** The key of the metadata that only plain tensors have. */
+  /** This is the key of the metadata that only plain tensors have. */
   static final String CONTENT = "content";
 
   private static final int LONGEST_FIRST_LINE = 1 << 16;
@@ -34,7 +37,7 @@ enum FileKind {
     this.format = format;
   }
 
-  /** The kind of a safetensors file that has this metadata, if it is one of ours. */
+  /** Returns the kind of a safetensors file that has this metadata, if it is one of ours. */
   static Optional<FileKind> of(Map<String, String> metadata) {
     String format = metadata.get("format");
     if (CHECKPOINT.format.equals(format)) {

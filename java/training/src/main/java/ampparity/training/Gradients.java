@@ -16,16 +16,16 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
-/** What is done to the gradients between backward and step. */
+/** This is what is done to the gradients between backward and step. */
 public final class Gradients {
-  /** A device and a dtype, in the three bytes that torch hashes. */
+  /** This is a device and a dtype, in the three bytes that torch hashes. */
   private record Kind(byte deviceType, byte deviceIndex, byte dtype) {
     static Kind of(Tensor tensor) {
       Device device = tensor.device();
       return new Kind(device.type().value, device.index(), tensor.scalar_type().value);
     }
 
-    /** Its place in a table of libstdc++, which starts with 13. The hash is FNV-1a. */
+    /** Returns its place in a table of libstdc++, which starts with 13. The hash is FNV-1a. */
     int slot() {
       int hash = 0x811c9dc5;
       for (byte part : new byte[] {deviceType, deviceIndex, dtype}) {
@@ -38,8 +38,8 @@ public final class Gradients {
   private Gradients() {}
 
   /**
-   * Python's {@code clip_grad_norm_} with the 2-norm, through the same kernels. libtorch's C++ one
-   * divides where Python multiplies by a reciprocal. Call {@code scaler.unscale} first.
+   * This is Python's {@code clip_grad_norm_} with the 2-norm, through the same kernels. libtorch's
+   * C++ one divides where Python multiplies by a reciprocal. Call {@code scaler.unscale} first.
    *
    * @return the norm before clipping
    */
@@ -68,7 +68,7 @@ public final class Gradients {
     }
   }
 
-  /** Those that exist, each once. They are borrowed from the parameters. */
+  /** Returns those that exist, each once. They are borrowed from the parameters. */
   private static List<Tensor> of(TensorVector parameters) {
     return NamedTensors.distinct(parameters).stream()
         .map(Tensor::grad)

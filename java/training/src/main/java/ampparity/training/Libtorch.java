@@ -12,7 +12,7 @@ import org.bytedeco.javacpp.Loader;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 
-/** Which libtorch the binding runs on. Python's bits need Python's build of it. */
+/** Chooses which libtorch the binding runs on. Python's bits need Python's build of it. */
 public final class Libtorch {
   private static Path chosen;
 
@@ -67,7 +67,7 @@ public final class Libtorch {
     }
   }
 
-  /** The version that runs, such as 2.10.0. */
+  /** Returns the version that runs, such as 2.10.0. */
   static String version() {
     try (BytePointer config = torch.show_config()) {
       Matcher version = Pattern.compile("TORCH_VERSION=([^,+]+)").matcher(config.getString());

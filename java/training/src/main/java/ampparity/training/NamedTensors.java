@@ -14,14 +14,15 @@ import org.bytedeco.pytorch.StringTensorDictItem;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
-/** A module's tensors by their names. */
+/** This is a module's tensors by their names. */
 public final class NamedTensors {
   private NamedTensors() {}
 
   /**
-   * Python's {@code named_parameters()}: in its order, and with a tied weight under its first name.
-   * Each handle is the caller's, and joins the current scope. Those of libtorch's own {@code
-   * parameters()} and {@code named_parameters()} crash the JVM once their container is freed.
+   * Returns Python's {@code named_parameters()}: in its order, and with a tied weight under its
+   * first name. Each handle is the caller's, and joins the current scope. Those of libtorch's own
+   * {@code parameters()} and {@code named_parameters()} crash the JVM once their container is
+   * freed.
    */
   public static Map<String, Tensor> parametersOf(Module module) {
     try (StringTensorDict parameters = module.named_parameters()) {
@@ -29,7 +30,10 @@ public final class NamedTensors {
     }
   }
 
-  /** Python's {@code named_buffers()}, in the same way. A tied weight's further names are none. */
+  /**
+   * Returns Python's {@code named_buffers()}, in the same way. A tied weight's further names are
+   * none.
+   */
   static Map<String, Tensor> buffersOf(Module module) {
     try (StringTensorDict parameters = module.named_parameters();
         StringTensorDict buffers = module.named_buffers()) {
@@ -69,7 +73,7 @@ public final class NamedTensors {
     return Arrays.stream(tensors.get()).filter(tensor -> seen.add(identity(tensor))).toList();
   }
 
-  /** The same for all handles of one tensor. */
+  /** Returns a number that is the same for all handles of one tensor. */
   static long identity(Tensor tensor) {
     return tensor.unsafeGetTensorImpl().address();
   }

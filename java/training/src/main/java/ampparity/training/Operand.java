@@ -8,7 +8,8 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * A Python number as one side of {@code mul_}, {@code div_} or {@code add_}. It joins the scope.
+ * This is a Python number as one side of {@code mul_}, {@code div_} or {@code add_}. It joins the
+ * scope.
  */
 final class Operand {
   private final Tensor asInPython;

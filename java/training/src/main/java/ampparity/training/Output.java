@@ -16,8 +16,8 @@ import java.util.regex.Pattern;
 import java.util.stream.Stream;
 
 /**
- * The one way to write a file: atomically, and only over our own earlier output of the same kind.
- * python_ref/_files/output.py has the same rules.
+ * This is the one way to write a file: atomically, and only over our own earlier output of the same
+ * kind. python_ref/_files/output.py has the same rules.
  */
 record Output(Path path, FileKind kind) {
   private static final int MOST_LINKS = 40;
@@ -119,7 +119,7 @@ record Output(Path path, FileKind kind) {
     }
   }
 
-  /** So that a link stays a link, also one to a file that is not there yet. */
+  /** Follows links, so that a link stays a link, also one to a file that is not there yet. */
   private static Path behindLinks(Path file) throws IOException {
     Path target = file.toAbsolutePath();
     for (int links = 0; Files.isSymbolicLink(target); links++) {

@@ -13,8 +13,8 @@ import org.bytedeco.pytorch.OptimizerParamGroupVector;
 import org.bytedeco.pytorch.Tensor;
 
 /**
- * The parameters that an optimizer has and the model has not, such as a loss's temperature. It
- * keeps handles of its own, since the optimizer may be closed before the recorder.
+ * These are the parameters that an optimizer has and the model has not, such as a loss's
+ * temperature. It keeps handles of its own, since the optimizer may be closed before the recorder.
  */
 final class OutsideParameters implements AutoCloseable {
   private final Map<String, Tensor> named = new LinkedHashMap<>();

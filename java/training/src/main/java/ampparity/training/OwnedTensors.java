@@ -6,8 +6,8 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
 /**
- * A vector whose tensors outlive it. Those of a plain vector point into it, and crash the JVM once
- * it is closed or collected.
+ * This is a vector whose tensors outlive it. Those of a plain vector point into it, and crash the
+ * JVM once it is closed or collected.
  */
 final class OwnedTensors extends TensorVector {
   /** Copies the handles. The given vector stays the caller's. */

@@ -11,7 +11,10 @@ import java.util.TreeMap;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** A load in two phases: the plan, which only reads and finds problems, and then the changes. */
+/**
+ * This is a load in two phases: the plan, which only reads and finds problems, and then the
+ * changes.
+ */
 final class Plan {
   private static final int MOST_NAMED = 12;
 

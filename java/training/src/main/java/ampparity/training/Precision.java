@@ -11,27 +11,27 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** The three ways to train. Weights and gradients are float32 in all of them. */
+/** These are the three ways to train. Weights and gradients are float32 in all of them. */
 public enum Precision {
-  /** No autocast. */
+  /** This has no autocast. */
   FP32,
-  /** Autocast to bfloat16, whose range needs no scaler. */
+  /** This is autocast to bfloat16, whose range needs no scaler. */
   BF16,
-  /** Autocast to float16, with a scaler. */
+  /** This is autocast to float16, with a scaler. */
   FP16;
 
-  /** fp16, except on MPS, where this binding is reported to give NaN gradients. */
+  /** Returns fp16, except on MPS, where this binding is reported to give NaN gradients. */
   public static Precision defaultFor(Device device) {
     return device.is_mps() ? FP32 : FP16;
   }
 
-  /** What to pass to the scaler's {@code enabled}. */
+  /** Returns what to pass to the scaler's {@code enabled}. */
   public boolean needsScaler() {
     return this == FP16;
   }
 
   /**
-   * A region for the forward pass.
+   * Returns a region for the forward pass.
    *
    * @throws IllegalStateException if it would run in another precision
    */
@@ -58,7 +58,7 @@ public enum Precision {
     return torch.get_autocast_dtype(device).value == ScalarType.Half.value ? FP16 : BF16;
   }
 
-  /** What to tell the user before training in this precision there, if anything. */
+  /** Returns what to tell the user before training in this precision there, if anything. */
   public Optional<String> warningOn(Device device) {
     String name = name().toLowerCase(Locale.ROOT);
     if (this != FP32 && device.is_mps()) {

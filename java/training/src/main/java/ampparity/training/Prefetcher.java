@@ -19,7 +19,7 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
  * before it. It is for one consuming thread.
  */
 public final class Prefetcher implements Iterator<Batch>, AutoCloseable {
-  /** A batch, or the end: with a failure, or without. */
+  /** This is a batch, or the end: with a failure, or without. */
   private record Item(Batch batch, Throwable failure) {}
 
   private static final Item END = new Item(null, null);
@@ -156,7 +156,10 @@ public final class Prefetcher implements Iterator<Batch>, AutoCloseable {
     return false;
   }
 
-  /** Or the allocator could hand the memory back to the side stream while it is being read. */
+  /**
+   * Without this, the allocator could hand the memory back to the side stream while it is being
+   * read.
+   */
   private static void markInUse(Batch batch) {
     try (PointerScope scope = new PointerScope()) {
       Stream current = torch.getDeviceGuardImpl(DeviceType.CUDA).getStream(batch.inputs().device());

@@ -8,8 +8,8 @@ import java.util.List;
 import java.util.Set;
 
 /**
- * The options of a parameter group, under Python's names and as a checkpoint has them. A reader
- * throws {@link Difference} at an option that Java cannot follow with the same bits.
+ * These are the options of a parameter group, under Python's names and as a checkpoint has them. A
+ * reader throws {@link Difference} at an option that Java cannot follow with the same bits.
  */
 final class PythonOptions {
   /** Its message goes on from the words "optimizer 0". */

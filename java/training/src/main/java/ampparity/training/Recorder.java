@@ -59,7 +59,7 @@ public final class Recorder implements AutoCloseable {
   }
 
   /**
-   * The same for a run that resumes. A trace in the file goes on from that step.
+   * Does the same for a run that resumes. A trace in the file goes on from that step.
    *
    * @param step how many are done already
    * @throws CheckpointException also if the trace has other weights at that step than the model
@@ -69,7 +69,7 @@ public final class Recorder implements AutoCloseable {
     this(model, optimizers, scaler, step, (header, start) -> TraceFile.open(file, header, start));
   }
 
-  /** The same for any writer, which it then closes. */
+  /** Does the same for any writer, which it then closes. */
   public Recorder(Writer out, Module model, List<?> optimizers, GradScaler scaler, long step)
       throws IOException {
     this(
@@ -134,7 +134,7 @@ public final class Recorder implements AutoCloseable {
     record(losses);
   }
 
-  /** The same with numbers. */
+  /** Does the same with numbers. */
   public void record(double... losses) throws IOException {
     record(Arrays.stream(losses).boxed().toList());
   }
@@ -236,7 +236,10 @@ public final class Recorder implements AutoCloseable {
     return summaries;
   }
 
-  /** By its regions, since binding 2.13 cannot walk the loss's graph. Null if it had both kinds. */
+  /**
+   * Goes by its regions, since binding 2.13 cannot walk the loss's graph. Returns null if it had
+   * both kinds.
+   */
   private String precisionOfTheStep() {
     List<Long> before = regions;
     regions = regionsOpened();
@@ -270,7 +273,7 @@ public final class Recorder implements AutoCloseable {
       steps = optimizer instanceof ExactOptimizer<?> exact ? exact.stepsTaken : 0;
     }
 
-    /** Whether it has stepped since the last record. Only ours can tell. */
+    /** Tells whether it has stepped since the last record. Only ours can tell. */
     boolean isAhead() {
       return optimizer instanceof ExactOptimizer<?> exact && exact.stepsTaken != steps;
     }

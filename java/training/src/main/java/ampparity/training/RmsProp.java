@@ -8,14 +8,14 @@ import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
-/** Python's RMSprop. */
+/** This is Python's RMSprop. */
 public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
   private static final String SQUARE = "square_avg";
   private static final String MEAN = "grad_avg";
   private static final String VELOCITY = "momentum_buffer";
 
   /**
-   * Python's options, but for the learning rate.
+   * These are Python's options, but for the learning rate.
    *
    * @param alpha the decay of the mean square
    * @param eps added to the denominator
@@ -33,43 +33,43 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
       requireNotNegative("momentum", momentum);
     }
 
-    /** The defaults of {@code torch.optim.RMSprop}. */
+    /** Returns the defaults of {@code torch.optim.RMSprop}. */
     public static Options defaults() {
       return new Options(0.99, 1e-8, 0, 0, false);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withAlpha(double alpha) {
       return new Options(alpha, eps, weightDecay, momentum, centered);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withEps(double eps) {
       return new Options(alpha, eps, weightDecay, momentum, centered);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withWeightDecay(double weightDecay) {
       return new Options(alpha, eps, weightDecay, momentum, centered);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withMomentum(double momentum) {
       return new Options(alpha, eps, weightDecay, momentum, centered);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withCentered(boolean centered) {
       return new Options(alpha, eps, weightDecay, momentum, centered);
     }
   }
 
-  /** With one group, and Python's defaults. */
+  /** Makes an optimizer with one group, and Python's defaults. */
   public RmsProp(TensorVector parameters, double learningRate) {
     this(parameters, learningRate, Options.defaults());
   }
 
-  /** With one group. */
+  /** Makes an optimizer with one group. */
   public RmsProp(TensorVector parameters, double learningRate, Options options) {
     addGroup(parameters, learningRate, options);
   }

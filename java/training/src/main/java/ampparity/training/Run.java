@@ -12,8 +12,8 @@ import java.util.Objects;
 import java.util.Set;
 
 /**
- * What a checkpoint says of its run, as JSON that both languages read. Python's _run.py has the
- * same. Whatever is null is not known, as in a file that was converted or is of version 1.
+ * This is what a checkpoint says of its run, as JSON that both languages read. Python's _run.py has
+ * the same. Whatever is null is not known, as in a file that was converted or is of version 1.
  *
  * @param optimizers the class, the parameters and the options of each
  * @param schedulers Python's, in its own words

@@ -10,7 +10,7 @@ import org.bytedeco.pytorch.Tensor;
 public final class Safetensors {
   private Safetensors() {}
 
-  /** All tensors of the file, by name. They are on the CPU, and join the current scope. */
+  /** Returns all tensors of the file, by name. They are on the CPU, and join the current scope. */
   public static Map<String, Tensor> read(Path file) throws IOException {
     try (SafetensorsReader reader = SafetensorsReader.open(file)) {
       Map<String, Tensor> tensors = new TreeMap<>();

@@ -27,7 +27,9 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.global.torch;
 
-/** A safetensors file whose header and checksum hold. No size in it is believed unchecked. */
+/**
+ * This is a safetensors file whose header and checksum hold. No size in it is believed unchecked.
+ */
 final class SafetensorsReader implements AutoCloseable {
   static final String METADATA = "__metadata__";
   static final long LARGEST_HEADER = 1 << 25;
@@ -74,7 +76,7 @@ final class SafetensorsReader implements AutoCloseable {
     return metadata;
   }
 
-  /** A new tensor on the CPU, in the current scope. */
+  /** Returns a new tensor on the CPU, in the current scope. */
   Tensor read(Entry entry) throws IOException {
     Tensor tensor;
     try (PointerScope scope = new PointerScope()) {
@@ -90,7 +92,7 @@ final class SafetensorsReader implements AutoCloseable {
     }
   }
 
-  /** Straight into its memory where that can be done. Its shape is the entry's. */
+  /** Reads straight into its memory where that can be done. Its shape is the entry's. */
   void readInto(Tensor target, Entry entry) throws IOException {
     try (PointerScope scope = new PointerScope()) {
       if (TensorBytes.isPlain(target) && StoredType.of(target) == entry.type()) {

@@ -18,7 +18,7 @@ import org.bytedeco.pytorch.TensorList;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 
-/** The functions of kernels.torchscript, which reach what the binding does not. */
+/** These are the functions of kernels.torchscript, which reach what the binding does not. */
 @SuppressWarnings("ImmutableEnumChecker") // compiled code does not change
 enum Script {
   POWER,
@@ -26,7 +26,7 @@ enum Script {
 
   private final Function function = compile(name().toLowerCase(Locale.ROOT));
 
-  /** The C library's, which is Python's. {@code Math.pow} may round otherwise. */
+  /** Uses the C library's pow, which is Python's. {@code Math.pow} may round otherwise. */
   static double power(double base, double exponent) {
     return POWER.run(new IValue(base), new IValue(exponent)).get(0).toDouble();
   }
@@ -41,7 +41,7 @@ enum Script {
     return run(function, arguments);
   }
 
-  /** As it is written: TorchScript's optimiser would change the bits. */
+  /** Runs it as it is written, since TorchScript's optimiser would change the bits. */
   static IValueVector run(Function function, IValue... arguments) {
     try (GraphOptimizerEnabledGuard asWritten = new GraphOptimizerEnabledGuard(false)) {
       IValueVector stack = new IValueVector(arguments);

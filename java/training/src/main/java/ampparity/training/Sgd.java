@@ -7,12 +7,12 @@ import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 
-/** Python's SGD. */
+/** This is Python's SGD. */
 public final class Sgd extends ExactOptimizer<Sgd.Options> {
   private static final String VELOCITY = "momentum_buffer";
 
   /**
-   * Python's options, but for the learning rate.
+   * These are Python's options, but for the learning rate.
    *
    * @param momentum the decay of the velocity, or 0 for none
    * @param dampening the share of a gradient that the velocity does not get
@@ -29,38 +29,38 @@ public final class Sgd extends ExactOptimizer<Sgd.Options> {
       }
     }
 
-    /** The defaults of {@code torch.optim.SGD}. */
+    /** Returns the defaults of {@code torch.optim.SGD}. */
     public static Options defaults() {
       return new Options(0, 0, 0, false);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withMomentum(double momentum) {
       return new Options(momentum, dampening, weightDecay, nesterov);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withDampening(double dampening) {
       return new Options(momentum, dampening, weightDecay, nesterov);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withWeightDecay(double weightDecay) {
       return new Options(momentum, dampening, weightDecay, nesterov);
     }
 
-    /** A copy with this changed. */
+    /** Returns a copy with this changed. */
     public Options withNesterov(boolean nesterov) {
       return new Options(momentum, dampening, weightDecay, nesterov);
     }
   }
 
-  /** With one group, and Python's defaults. */
+  /** Makes an optimizer with one group, and Python's defaults. */
   public Sgd(TensorVector parameters, double learningRate) {
     this(parameters, learningRate, Options.defaults());
   }
 
-  /** With one group. */
+  /** Makes an optimizer with one group. */
   public Sgd(TensorVector parameters, double learningRate, Options options) {
     addGroup(parameters, learningRate, options);
   }

@@ -15,7 +15,7 @@ import java.util.Locale;
 import java.util.Map;
 import org.bytedeco.pytorch.Tensor;
 
-/** The tensors of one safetensors file, or of all that an index of shards names. */
+/** These are the tensors of one safetensors file, or of all that an index of shards names. */
 final class Shards implements AutoCloseable {
   private final List<SafetensorsReader> readers = new ArrayList<>();
   private final Map<String, Entry> entries = new HashMap<>();

@@ -6,7 +6,9 @@ import java.util.List;
 import java.util.Map;
 import org.bytedeco.pytorch.Tensor;
 
-/** The parameters that are known to be equal on all ranks, in the order of their models. */
+/**
+ * These are the parameters that are known to be equal on all ranks, in the order of their models.
+ */
 final class SharedParameters implements AutoCloseable {
   private static final class Entry {
     // It keeps a new tensor from taking the address by which this one is known.
@@ -57,7 +59,9 @@ final class SharedParameters implements AutoCloseable {
     }
   }
 
-  /** Whether the model of one of them has buffers that were not exchanged since the last step. */
+  /**
+   * Tells whether the model of one of them has buffers that were not exchanged since the last step.
+   */
   boolean haveStaleBuffers(List<Tensor> parameters) {
     return parameters.stream().map(this::entryOf).anyMatch(e -> e.hasBuffers && e.isAveraged);
   }

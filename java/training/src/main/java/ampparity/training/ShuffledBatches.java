@@ -11,7 +11,7 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * Batches without end: each epoch in a new order, with its short last batch.
+ * Gives batches without end: each epoch in a new order, with its short last batch.
  *
  * <p>An epoch's order is {@code randperm} from a generator of its own, seeded with {@code seed *
  * 1_000_003 + epoch}. So shuffling never draws from dropout's generator, and one number, the
@@ -55,7 +55,7 @@ public final class ShuffledBatches implements Iterator<Batch>, AutoCloseable {
     return this;
   }
 
-  /** How many batches make an epoch. */
+  /** Returns how many batches make an epoch. */
   public long perEpoch() {
     return (size + batchSize - 1) / batchSize;
   }

@@ -9,7 +9,10 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** One parameter, and what its optimizer keeps for it under Python's names. It owns them all. */
+/**
+ * This is one parameter, and what its optimizer keeps for it under Python's names. It owns them
+ * all.
+ */
 final class Slot implements AutoCloseable {
   static final String STEP = "step";
 
@@ -24,13 +27,15 @@ final class Slot implements AutoCloseable {
     return Collections.unmodifiableMap(state);
   }
 
-  /** Made on first use, as zeros, and so after a load or a move of the model. */
+  /** It is made on first use, as zeros, and so after a load or a move of the model. */
   Tensor get(String name) {
     Tensor kept = state.get(name);
     return kept != null ? kept : put(name, torch.zeros_like(parameter));
   }
 
-  /** The count of steps. Like Python's, it stays on the CPU unless a fused kernel reads it. */
+  /**
+   * Returns the count of steps. Like Python's, it stays on the CPU unless a fused kernel reads it.
+   */
   Tensor steps(boolean onDevice) {
     Tensor kept = state.get(STEP);
     if (kept == null) {

@@ -8,8 +8,8 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 
 /**
- * The velocity that SGD makes of sparse gradients. It is saved as its indices and values, since a
- * dense copy would add the same numbers in another order.
+ * This is the velocity that SGD makes of sparse gradients. It is saved as its indices and values,
+ * since a dense copy would add the same numbers in another order.
  */
 final class SparseState {
   private static final String INDICES = ".indices";

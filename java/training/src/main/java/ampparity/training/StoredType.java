@@ -4,7 +4,7 @@ import java.util.Arrays;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** The dtypes of a safetensors file, by its names for them. */
+/** These are the dtypes of a safetensors file, by its names for them. */
 enum StoredType {
   F64(ScalarType.Double, 8),
   F32(ScalarType.Float, 4),

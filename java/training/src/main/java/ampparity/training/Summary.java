@@ -13,7 +13,7 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** What stands for a tensor in a trace, as in python_ref/_digest.py. */
+/** This is what stands for a tensor in a trace, as in python_ref/_digest.py. */
 record Summary(String dtype, List<Long> shape, String digest, Object sum, Object norm) {
   static Summary of(Tensor tensor) {
     try (PointerScope scope = new PointerScope()) {

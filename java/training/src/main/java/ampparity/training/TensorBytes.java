@@ -7,13 +7,15 @@ import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.Layout;
 
-/** A tensor's own memory as buffers, in pieces since one buffer holds less than 2 GB. */
+/** This is a tensor's own memory as buffers, in pieces since one buffer holds less than 2 GB. */
 final class TensorBytes {
   private static final long PIECE = 1 << 24;
 
   private TensorBytes() {}
 
-  /** Whether its memory holds just its values, in row-major order, where Java can reach them. */
+  /**
+   * Tells whether its memory holds just its values, in row-major order, where Java can reach them.
+   */
   static boolean isPlain(Tensor tensor) {
     return tensor.is_cpu()
         && tensor.layout().value == Layout.Strided.value
@@ -22,7 +24,7 @@ final class TensorBytes {
         && !tensor.is_neg();
   }
 
-  /** The same values in a plain tensor. It and the temporaries join the current scope. */
+  /** Returns the same values in a plain tensor. It and the temporaries join the current scope. */
   static Tensor plain(Tensor tensor) {
     Tensor values = tensor.detach();
     return isPlain(values)

@@ -20,7 +20,7 @@ import java.util.List;
 import java.util.Map;
 
 /**
- * The file of a trace: a new one, or the one that a resumed run goes on with.
+ * This is the file of a trace: a new one, or the one that a resumed run goes on with.
  * python_ref/_files/trace.py has the same rules.
  *
  * @param unsampled the line of the step at which the run starts, if that step was not sampled, and

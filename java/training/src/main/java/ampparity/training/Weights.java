@@ -13,7 +13,10 @@ import java.util.Set;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Tensor;
 
-/** A model's tensors as Python names them, and how the names in a file are matched with those. */
+/**
+ * This is a model's tensors as Python names them, and how the names in a file are matched with
+ * those.
+ */
 final class Weights {
   private static final List<String> WRAPPERS = List.of("module.", "_orig_mod.");
   private static final String LORA_ADVICE =

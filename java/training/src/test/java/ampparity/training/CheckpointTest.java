@@ -32,6 +32,7 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.BeforeEach;
+import org.junit.jupiter.api.Tag;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
@@ -293,9 +294,19 @@ class CheckpointTest {
   }
 
   @Test
+  void someFlippedBitsAreCaught() throws IOException {
+    flipBits(29);
+  }
+
+  @Tag("long")
+  @Test
   void everyFlippedBitInTheHeaderAndSomeInTheDataAreCaught() throws IOException {
+    flipBits(1);
+  }
+
+  private void flipBits(int strideInHeader) throws IOException {
     long headerEnd = 8 + ByteBuffer.wrap(saved).order(ByteOrder.LITTLE_ENDIAN).getLong();
-    for (int bit = 0; bit < 8 * saved.length; bit += bit < 8 * headerEnd ? 1 : 101) {
+    for (int bit = 0; bit < 8 * saved.length; bit += bit < 8 * headerEnd ? strideInHeader : 101) {
       byte[] flipped = saved.clone();
       flipped[bit / 8] ^= (byte) (1 << bit % 8);
       assertRefused(flipped, " ");
@@ -303,14 +314,23 @@ class CheckpointTest {
     assertThat(bytesOf(run)).isEqualTo(saved);
   }
 
-  /** Each mutant gets a right checksum, so that it reaches the code behind that check. */
   @Test
   void aFuzzedFileLoadsOrIsRefusedAndChangesNothing() throws IOException {
+    fuzz(400);
+  }
+
+  @Tag("long")
+  @Test
+  void soDoThousandsOfFuzzedFiles() throws IOException {
+    fuzz(Integer.getInteger("fuzz.rounds", 3000));
+  }
+
+  /** Each mutant gets a right checksum, so that it reaches the code behind that check. */
+  private void fuzz(int rounds) throws IOException {
     Random random = new Random(0);
     int headerEnd = 8 + ByteBuffer.wrap(saved).order(ByteOrder.LITTLE_ENDIAN).getInt();
     byte[] tokens = "0123456789-,[]{}\":eFIU.".getBytes(StandardCharsets.UTF_8);
     int loaded = 0;
-    int rounds = Integer.getInteger("fuzz.rounds", 3000);
     for (int round = 0; round < rounds; round++) {
       byte[] mutant = saved.clone();
       for (int edits = random.nextInt(3); edits >= 0; edits--) {

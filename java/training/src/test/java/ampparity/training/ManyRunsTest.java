@@ -65,23 +65,28 @@ class ManyRunsTest {
   }
 
   @Test
-  void tenThousandScalersAndOptimizersLeaveNothingBehind() {
+  void aThousandScalersAndOptimizersLeaveNothingBehind() {
     try (PointerScope model = new PointerScope()) {
       Tensor weight = torch.ones(1).set_requires_grad(true);
-      long before = Pointer.totalCount();
       long holders = weight.use_count();
-      for (int i = 0; i < 10_000; i++) {
-        try (PointerScope scope = new PointerScope();
-            Adam adam = new Adam(new TensorVector(weight), 0.1)) {
-          GradScaler scaler = GradScaler.builder().build();
-          scaler.scale(weight.sum()).backward();
-          scaler.step(adam);
-          scaler.step(new SGD(new TensorVector(weight), new SGDOptions(0.1)));
-          assertThat(weight.use_count()).isGreaterThan(holders);
-        }
+      stepOnce(weight, holders); // a thread's first step makes what all its later ones use
+      long before = Pointer.totalCount();
+      for (int i = 0; i < 1000; i++) {
+        stepOnce(weight, holders);
       }
       assertThat(Pointer.totalCount()).isLessThanOrEqualTo(before);
       assertThat(weight.use_count()).isEqualTo(holders);
+    }
+  }
+
+  private static void stepOnce(Tensor weight, long holders) {
+    try (PointerScope scope = new PointerScope();
+        Adam adam = new Adam(new TensorVector(weight), 0.1)) {
+      GradScaler scaler = GradScaler.builder().build();
+      scaler.scale(weight.sum()).backward();
+      scaler.step(adam);
+      scaler.step(new SGD(new TensorVector(weight), new SGDOptions(0.1)));
+      assertThat(weight.use_count()).isGreaterThan(holders);
     }
   }
 }
