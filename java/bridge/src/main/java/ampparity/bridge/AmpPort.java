@@ -9,8 +9,8 @@ import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * How a JavaCPP port plugs into {@code amp-parity check --java}: implement this in a public class
- * with a no-argument constructor. Any exception counts as rejecting the call.
+ * Plugs a JavaCPP port into {@code amp-parity check --java}. Implement this in a public class with
+ * a no-argument constructor. Any exception counts as rejecting the call.
  */
 public interface AmpPort {
   /**
@@ -25,21 +25,24 @@ public interface AmpPort {
   AutoCloseable autocast(
       DeviceType device, ScalarType dtype, boolean enabled, Boolean cacheEnabled);
 
-  /** A new scaler, or null if none is offered. Null for a disabled one means only those are not. */
+  /**
+   * Returns a new scaler, or null if none is offered. A port that has no disabled scalers returns
+   * null for those alone.
+   */
   Scaler newScaler(Settings settings);
 
-  /** A new scaler with the port's own defaults, or null if those are not to be checked. */
+  /** Returns a new scaler with the port's own defaults, or null if those are not to be checked. */
   default Scaler newScaler() {
     return null;
   }
 
-  /** For a port with no scaler: only the rule that moves the scale, or null if it has none. */
+  /** Returns the rule that moves the scale, for a port with no scaler, or null if it has none. */
   default ScaleSchedule newSchedule(Settings settings) {
     return null;
   }
 
   /**
-   * What the port does not have: features of the protocol such as {@code sparse} or {@code
+   * Returns what the port does not have: features of the protocol such as {@code sparse} or {@code
    * bfloat16}, {@code factors} if those are fixed at 2 and 0.5, and {@code update} if its step does
    * that too.
    */
@@ -47,17 +50,17 @@ public interface AmpPort {
     return Set.of();
   }
 
-  /** The rule that moves a scale. */
+  /** This is the rule that moves a scale. */
   interface ScaleSchedule {
     /** Ends an iteration, in which a gradient overflowed or none did. */
     void update(boolean foundInf);
 
-    /** The current scale. */
+    /** Returns the current scale. */
     double getScale();
   }
 
   /**
-   * The arguments of torch's constructor.
+   * These are the arguments of torch's constructor.
    *
    * @param initScale the first scale
    * @param growthFactor what the scale is multiplied by when it grows
@@ -72,9 +75,12 @@ public interface AmpPort {
       int growthInterval,
       boolean enabled) {}
 
-  /** torch's scaler. A method that is left at its default is not offered, and is never called. */
+  /**
+   * This stands for torch's scaler. A method that is left at its default is not offered, and is
+   * never called.
+   */
   interface Scaler {
-    /** The loss times the scale. */
+    /** Returns the loss times the scale. */
     Tensor scale(Tensor loss);
 
     /** Unscales, and steps unless a gradient overflowed. */
@@ -83,7 +89,7 @@ public interface AmpPort {
     /** Ends the iteration. */
     void update();
 
-    /** The current scale. */
+    /** Returns the current scale. */
     double getScale();
 
     /** Unscales ahead of the step. */
@@ -91,12 +97,18 @@ public interface AmpPort {
       throw new UnsupportedOperationException();
     }
 
-    /** As {@link #step}, for a fused optimizer. It is to be handed the scale and the overflow. */
+    /**
+     * Does what {@link #step} does, for a fused optimizer. It is to be handed the scale and the
+     * overflow.
+     */
     default void stepFused(JavaOptimizer optimizer) {
       throw new UnsupportedOperationException();
     }
 
-    /** Needed if both {@link #unscale} and {@link #stepFused} are there. */
+    /**
+     * Unscales for a fused optimizer. It is needed if both {@link #unscale} and {@link #stepFused}
+     * are there.
+     */
     default void unscaleFused(JavaOptimizer optimizer) {
       throw new UnsupportedOperationException();
     }
@@ -107,8 +119,9 @@ public interface AmpPort {
     }
 
     /**
-     * What the scaler would save. Offered together with {@link #load}, which an enabled scaler must
-     * refuse what a disabled one gave here. That may be null.
+     * Returns what the scaler would save, which may be null if it is disabled. It is offered
+     * together with {@link #load}, in which an enabled scaler must refuse what a disabled one gave
+     * here.
      */
     default GradScaler.State state() {
       throw new UnsupportedOperationException();

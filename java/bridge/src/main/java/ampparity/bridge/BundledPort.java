@@ -11,7 +11,7 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Our own port, plugged in like anyone's. */
+/** This is our port, which is plugged in like anyone's. */
 public final class BundledPort implements AmpPort {
   @Override
   public AutoCloseable autocast(
@@ -73,7 +73,7 @@ public final class BundledPort implements AmpPort {
       scaler.unscale(optimizer);
     }
 
-    /** As a loop may after a skip. No op asks for it, but it must not leak either. */
+    /** A loop may do this after a skip. No op asks for it, but it must not leak either. */
     private void nameTheOverflows() {
       try (Module model = new Module();
           Tensor weight = torch.ones(1)) {

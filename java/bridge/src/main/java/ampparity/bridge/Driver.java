@@ -13,7 +13,7 @@ import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.bytedeco.pytorch.global.torch;
 
-/** Speaks the protocol for an {@link AmpPort}. Internal: it is public only for JPype. */
+/** Speaks the protocol for an {@link AmpPort}. It is public only for JPype and the testkit. */
 public final class Driver {
   private static final int PROTOCOL = 1;
 
@@ -100,7 +100,7 @@ public final class Driver {
         Offers.lackedBy(port));
   }
 
-  /** Asked of the library that is loaded, and not of the jar. */
+  /** Asks the library that is loaded, and not the jar. */
   private static String libtorchVersion() {
     Matcher version =
         Pattern.compile("TORCH_VERSION=([^,]+)").matcher(torch.show_config().getString());

@@ -4,7 +4,7 @@ import java.util.Map;
 import java.util.stream.Collectors;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** The protocol's names for dtypes. */
+/** These are the protocol's names for dtypes. */
 final class Dtypes {
   private static final Map<String, ScalarType> BY_NAME =
       Map.ofEntries(

@@ -10,7 +10,7 @@ import java.util.Locale;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Names, floats, dtypes and devices as the protocol writes them. */
+/** Reads and writes names, floats, dtypes and devices as the protocol has them. */
 final class Json {
   private static final JsonSerializer<Double> WRITES_FLOATS =
       (value, type, context) ->

@@ -29,12 +29,12 @@ final class Meter implements AutoCloseable {
       ManagementFactory.getGarbageCollectorMXBeans();
   private static final Function MALLINFO = findMallinfo();
 
-  private final Tensor witness = Tensors.of(new double[] {0}, ScalarType.Float).retainReference();
+  private final Tensor marker = Tensors.of(new double[] {0}, ScalarType.Float).retainReference();
   private long collections = -1;
   private long pointers;
   private long leftToScope;
 
-  /** glibc's {@code struct mallinfo2}. */
+  /** This is glibc's {@code struct mallinfo2}. */
   @Structure.FieldOrder("fields")
   public static final class Mallinfo extends Structure implements Structure.ByValue {
     public long[] fields = new long[10];
@@ -63,15 +63,15 @@ final class Meter implements AutoCloseable {
     return result;
   }
 
-  /** Its graph holds a view of the witness, so the witness's storage counts the live graphs. */
-  Tensor witnessed(Tensor loss) {
-    return loss.add(witness.detach().set_requires_grad(true).sum().mul(new Scalar(0)));
+  /** Ties the loss to a view of the marker, so that the marker's storage counts the live graphs. */
+  Tensor marked(Tensor loss) {
+    return loss.add(marker.detach().set_requires_grad(true).sum().mul(new Scalar(0)));
   }
 
   Map<String, Long> counts() {
     Map<String, Long> counts = new LinkedHashMap<>();
     counts.put("pointers", pointers);
-    counts.put("autograd graphs", witness.storage().use_count());
+    counts.put("autograd graphs", marker.storage().use_count());
     if (MALLINFO != null) {
       long[] fields = ((Mallinfo) MALLINFO.invoke(Mallinfo.class, new Object[0])).fields;
       counts.put("bytes", fields[4] + fields[7]); // mapped, and in use
@@ -82,10 +82,12 @@ final class Meter implements AutoCloseable {
 
   @Override
   public void close() {
-    witness.close();
+    marker.close();
   }
 
-  /** Twice, since a collection's references are all queued only before the next one's are. */
+  /**
+   * Collects twice, since a collection's references are all queued only before the next one's are.
+   */
   private void awaitTheCollector() {
     for (int i = 0; i < 2; i++) {
       ReferenceQueue<Object> queue = new ReferenceQueue<>();

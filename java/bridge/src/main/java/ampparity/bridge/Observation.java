@@ -11,7 +11,7 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** How things stand after a call, as in protocol/answers.py. What is null is left out. */
+/** This is how things stand after a call, as in protocol/answers.py. What is null is left out. */
 final class Observation {
   boolean rejected;
   final Map<String, double[]> parameters = new LinkedHashMap<>();
@@ -44,7 +44,7 @@ final class Observation {
       ScalarType cudaDtype,
       boolean cacheEnabled,
       int depth) {
-    /** From libtorch, so that a port cannot misreport them. */
+    /** Asks libtorch, so that a port cannot misreport them. */
     static Flags read() {
       torch.increment_nesting(); // the depth has no getter
       return new Flags(

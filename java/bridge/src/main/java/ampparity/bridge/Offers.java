@@ -11,33 +11,14 @@ import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /** Finds out which of the protocol's features a port has. */
 final class Offers {
-  /** These come with any scaler, since the driver owns the tensors. */
-  private static final List<String> WITH_A_SCALER =
-      List.of(
-          "scaler",
-          "scale-output",
-          "parameters",
-          "optimizers",
-          "set-gradient",
-          "float16",
-          "bfloat16",
-          "float64",
-          "strided",
-          "sparse",
-          "sparse-rows",
-          "steps",
-          "scalers",
-          "aliases",
-          "unread",
-          "sums");
-
   private Offers() {}
 
   static List<String> of(AmpPort port) {
-    List<String> offers = new ArrayList<>(List.of("repeat", "surroundings", "memory"));
-    AmpPort.Scaler scaler = forATrial(port::newScaler);
+    List<String> offers = new ArrayList<>(Op.featuresOf(ProcessOp.class));
+    AmpPort.Scaler scaler = atAnyScale(port::newScaler);
     if (scaler != null) {
-      offers.addAll(WITH_A_SCALER);
+      offers.addAll(Op.featuresOf(ScalerOp.class));
+      offers.addAll(Op.featuresOf(TensorOp.class));
       addIfWritten(offers, "unscale", scaler, "unscale");
       addIfWritten(offers, "fused", scaler, "stepFused");
       addIfWritten(offers, "manual-update", scaler, "update");
@@ -49,11 +30,11 @@ final class Offers {
       if (isOffered(port::newScaler)) {
         offers.add("defaults");
       }
-    } else if (forATrial(port::newSchedule) != null) {
+    } else if (atAnyScale(port::newSchedule) != null) {
       offers.addAll(List.of("schedule", "scalers"));
     }
     if (hasRegions(port, DeviceType.CPU)) {
-      offers.addAll(List.of("autocast", "probes", "threads", "operators", "wrapped-calls"));
+      offers.addAll(Op.featuresOf(RegionOp.class));
       if (hasRegions(port, DeviceType.CUDA)) {
         offers.add("cuda-regions");
       }
@@ -69,8 +50,8 @@ final class Offers {
     return port.lacks().stream().map(word -> word.toLowerCase(Locale.ROOT)).sorted().toList();
   }
 
-  /** At several scales, since a floor or a ceiling may refuse some. */
-  private static <T> T forATrial(Function<AmpPort.Settings, T> constructor) {
+  /** Tries several scales, since a floor or a ceiling may refuse some. */
+  private static <T> T atAnyScale(Function<AmpPort.Settings, T> constructor) {
     List<RuntimeException> refusals = new ArrayList<>();
     for (double scale : new double[] {4, 1024, 1 << 17, 1 << 24, 1}) {
       try {

@@ -32,7 +32,7 @@ final class OperatorCall {
     this.device = device;
   }
 
-  /** The dtypes of its results. */
+  /** Returns the dtypes of its results. */
   String run(String operator, JsonArray arguments) {
     IValueVector results = call(operator, arguments.asList(), new IValueVector());
     List<String> dtypes = new ArrayList<>();

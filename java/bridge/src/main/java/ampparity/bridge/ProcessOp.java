@@ -9,7 +9,7 @@ import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Calls about the process as a whole. */
+/** These are the calls about the process as a whole. */
 sealed interface ProcessOp extends Op {
   record CollectGarbage() implements ProcessOp {
     @Override
@@ -19,6 +19,7 @@ sealed interface ProcessOp extends Op {
   }
 
   /** Each time through has one scope, as a step of a real loop has. */
+  @Features("repeat")
   record Repeat(int times, List<JsonObject> calls) implements ProcessOp {
     @Override
     public void apply(World world) {
@@ -35,6 +36,7 @@ sealed interface ProcessOp extends Op {
     }
   }
 
+  @Features("surroundings")
   record LookAround() implements ProcessOp {
     @Override
     public void apply(World world) {
@@ -49,6 +51,7 @@ sealed interface ProcessOp extends Op {
     }
   }
 
+  @Features("memory")
   record CountMemory() implements ProcessOp {
     @Override
     public void apply(World world) {

@@ -13,8 +13,9 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Calls on a port's autocast, and on libtorch within it. */
+/** These are the calls on a port's autocast, and on libtorch within it. */
 sealed interface RegionOp extends Op {
+  @Features("autocast")
   record Enter(DeviceType device, ScalarType dtype, boolean enabled, Boolean cacheEnabled)
       implements RegionOp {
     @Override
@@ -72,12 +73,14 @@ sealed interface RegionOp extends Op {
   }
 
   /** The driver has moved to the other thread by now. */
+  @Features("threads")
   record SwitchThread() implements RegionOp {
     @Override
     public void apply(World world) {}
   }
 
   /** Java has no decorators, so the function is the body of a try-with-resources. */
+  @Features("wrapped-calls")
   record CallInRegion(ScalarType dtype, boolean exception, boolean withGradients, boolean enabled)
       implements RegionOp {
     @Override
@@ -100,6 +103,7 @@ sealed interface RegionOp extends Op {
     }
   }
 
+  @Features("operators")
   record RunOperator(String operator, JsonArray arguments, String device) implements RegionOp {
     @Override
     public void apply(World world) {
@@ -107,6 +111,7 @@ sealed interface RegionOp extends Op {
     }
   }
 
+  @Features("probes")
   record Probe(String operator) implements RegionOp {
     @Override
     public void apply(World world) {

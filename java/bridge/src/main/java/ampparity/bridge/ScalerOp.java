@@ -8,7 +8,7 @@ import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** Calls on a port's scaler. */
+/** These are the calls on a port's scaler. */
 @SuppressWarnings("ArrayRecordComponent") // they are read once, and never compared
 sealed interface ScalerOp extends Op {
   record NewScaler(
@@ -27,9 +27,10 @@ sealed interface ScalerOp extends Op {
         world.schedules[world.slot] = world.port.newSchedule(settings);
         return;
       }
-      AmpPort.Scaler own = isDefault ? world.port.newScaler() : null;
-      world.live[world.slot] =
-          new World.Live(own != null ? own : world.port.newScaler(settings), enabled);
+      AmpPort.Scaler byDefault = isDefault ? world.port.newScaler() : null;
+      world.scalers[world.slot] =
+          new World.MadeScaler(
+              byDefault != null ? byDefault : world.port.newScaler(settings), enabled);
     }
 
     @Override
@@ -45,14 +46,16 @@ sealed interface ScalerOp extends Op {
     }
   }
 
+  @Features("scaler")
   record Backward(Map<String, double[]> gradients) implements ScalerOp {
     @Override
     public void apply(World world) {
       Tensor loss = world.tensors.lossWith(gradients);
-      world.scaled(world.meter == null ? loss : world.meter.witnessed(loss)).backward();
+      world.scaled(world.meter == null ? loss : world.meter.marked(loss)).backward();
     }
   }
 
+  @Features("sums")
   record BackwardSum(double first, double second) implements ScalerOp {
     @Override
     public void apply(World world) {
@@ -103,6 +106,7 @@ sealed interface ScalerOp extends Op {
     }
   }
 
+  @Features("scale-output")
   record Scale(double[] values, ScalarType dtype, boolean scalar) implements ScalerOp {
     @Override
     public void apply(World world) {
@@ -172,6 +176,7 @@ sealed interface ScalerOp extends Op {
     }
   }
 
+  @Features("scalers")
   record SwitchScaler() implements ScalerOp {
     @Override
     public void apply(World world) {
@@ -179,6 +184,7 @@ sealed interface ScalerOp extends Op {
     }
   }
 
+  @Features("unread")
   record StopReading() implements ScalerOp {
     @Override
     public void apply(World world) {

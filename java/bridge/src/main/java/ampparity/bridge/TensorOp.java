@@ -7,9 +7,10 @@ import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** What a training loop does to its tensors and optimizers, without the port. */
+/** These are what a training loop does to its tensors and optimizers, without the port. */
 @SuppressWarnings("ArrayRecordComponent") // they are read once, and never compared
 sealed interface TensorOp extends Op {
+  @Features({"parameters", "float16", "bfloat16", "float64"})
   record AddParameters(
       List<String> names,
       String optimizer,
@@ -29,6 +30,7 @@ sealed interface TensorOp extends Op {
     }
   }
 
+  @Features({"set-gradient", "strided", "sparse", "sparse-rows"})
   record SetGradient(double[] values, String parameter, String layout, double[] indices)
       implements TensorOp {
     @Override
@@ -78,6 +80,7 @@ sealed interface TensorOp extends Op {
     }
   }
 
+  @Features("optimizers")
   record ReplaceOptimizer(String optimizer) implements TensorOp {
     @Override
     public void apply(World world) {
@@ -85,6 +88,7 @@ sealed interface TensorOp extends Op {
     }
   }
 
+  @Features("steps")
   record NewOptimizer(String optimizer, boolean momentum, boolean fused, int rate)
       implements TensorOp {
     @Override
@@ -93,6 +97,7 @@ sealed interface TensorOp extends Op {
     }
   }
 
+  @Features("aliases")
   record ShareBuffer() implements TensorOp {
     @Override
     public void apply(World world) {

@@ -13,7 +13,7 @@ import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** The parameters and optimizers that a port is tried on. Every call needs an open scope. */
+/** Holds the parameters and optimizers that a port is tried on. Every call needs an open scope. */
 final class Tensors implements AutoCloseable {
   static final String FIRST_PARAMETER = "p";
   static final String DEVICE = System.getenv().getOrDefault("AMP_PARITY_DEVICE", "cpu");
@@ -118,7 +118,9 @@ final class Tensors implements AutoCloseable {
     }
   }
 
-  /** A loss whose gradients are the given ones. No operator in it is subject to autocast. */
+  /**
+   * Returns a loss whose gradients are the given ones. No operator in it is subject to autocast.
+   */
   Tensor lossWith(Map<String, double[]> gradients) {
     Tensor loss = null;
     for (Map.Entry<String, double[]> entry : gradients.entrySet()) {

@@ -17,8 +17,8 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
 /**
- * libtorch's SGD, which tells of each step that is taken through Java. Its momentum is kept here,
- * since the state of libtorch's own cannot be read.
+ * This is libtorch's SGD, which tells of each step that is taken through Java. Its momentum is kept
+ * here, since the state of libtorch's own cannot be read.
  */
 final class WatchedSgd extends SGD {
   record Momentum(Tensor buffer, int steps) {}
@@ -26,7 +26,7 @@ final class WatchedSgd extends SGD {
   final List<List<String>> groups = new ArrayList<>();
   final Map<String, Momentum> momenta = new HashMap<>();
 
-  /** The same optimizer as a fused one, or null. */
+  /** This is the same optimizer as a fused one, or null. */
   final JavaOptimizer fused;
 
   private final String name;

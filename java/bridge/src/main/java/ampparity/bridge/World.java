@@ -15,14 +15,16 @@ import org.bytedeco.pytorch.global.torch;
 import org.bytedeco.pytorch.global.torch.DeviceType;
 import org.bytedeco.pytorch.global.torch.ScalarType;
 
-/** All that one program makes: its tensors, its scaler, and the open regions of two threads. */
+/**
+ * Holds all that one program makes: its tensors, its scaler, and the open regions of two threads.
+ */
 final class World implements AutoCloseable {
   final AmpPort port;
   final Tensors tensors;
   final List<String> offers;
   private final List<Deque<AutoCloseable>> regions =
       List.of(new ArrayDeque<>(), new ArrayDeque<>());
-  final Live[] live = new Live[2];
+  final MadeScaler[] scalers = new MadeScaler[2];
   final AmpPort.ScaleSchedule[] schedules = new AmpPort.ScaleSchedule[2];
   int thread;
   int slot;
@@ -32,7 +34,7 @@ final class World implements AutoCloseable {
   Meter meter;
   Observation seen = new Observation();
 
-  record Live(AmpPort.Scaler scaler, boolean isEnabled) {}
+  record MadeScaler(AmpPort.Scaler scaler, boolean isEnabled) {}
 
   World(AmpPort port, List<String> offers) {
     this.port = port;
@@ -49,7 +51,7 @@ final class World implements AutoCloseable {
   }
 
   AmpPort.Scaler scaler() {
-    AmpPort.Scaler scaler = live[slot].scaler();
+    AmpPort.Scaler scaler = scalers[slot].scaler();
     if (meter == null) {
       return scaler;
     }
@@ -122,11 +124,11 @@ final class World implements AutoCloseable {
     if (schedules[slot] != null) {
       read("scale", into, () -> into.scale = schedules[slot].getScale());
     }
-    if (live[slot] != null) {
+    if (scalers[slot] != null) {
       read("scale", into, () -> into.scale = scaler().getScale());
     }
-    // A State cannot be empty, as what a disabled scaler saves in torch is.
-    if (live[slot] != null && offers.contains("state") && live[slot].isEnabled()) {
+    // What a disabled scaler saves is empty in torch, and a State cannot be.
+    if (scalers[slot] != null && offers.contains("state") && scalers[slot].isEnabled()) {
       read("state", into, () -> into.state = scaler().state());
     }
   }
@@ -138,7 +140,7 @@ final class World implements AutoCloseable {
     }
   }
 
-  /** On the thread that it is about. The port's faults must not outlive their program. */
+  /** Resets the calling thread. The port's faults must not outlive their program. */
   void resetAutocast() {
     while (!regions().isEmpty()) {
       try {
