@@ -12,9 +12,11 @@ from pathlib import Path
 import psutil
 
 from parity_tests.processes import java_build, launches
+from tests.java.vector_changes import changes_between
 
 ROOT = Path(__file__).parent.parent
 RELEASED = ROOT / "tests/released/2e677df"
+TESTKIT_RESOURCES = ROOT / "java/testkit/src/main/resources/ampparity/testkit"
 AMP_PARITY = [sys.executable, "-P", "-m", "parity_tests.cli"]
 
 
@@ -82,11 +84,15 @@ def installed_apart(requirements, tmp_path_factory):
 
 
 def assert_the_vectors_are_current(command, torch, folder):
+    """The testkit has the vectors of torch 2.10, and for a later torch only what differs."""
     assert run([*command, "vectors", "new/folder"], folder).returncode == 0
-    committed = ROOT / "java/testkit/src/main/resources/ampparity/testkit" / torch
-    written, kept = (
-        {file.name: file.read_bytes() for file in each.iterdir()}
-        for each in (folder / "new/folder", committed)
-    )
-    is_current = written == kept
-    assert is_current, f"With torch {torch}, run: amp-parity vectors {committed.relative_to(ROOT)}"
+    written = {file.name: file.read_bytes() for file in (folder / "new/folder").iterdir()}
+    committed = TESTKIT_RESOURCES / "vectors"
+    kept = {file.name: file.read_bytes() for file in committed.iterdir()}
+    if torch == "2.10":
+        is_current = written == kept
+        assert is_current, f"Run: amp-parity vectors {committed.relative_to(ROOT)}"
+    else:
+        (new := folder / f"torch-{torch}.json").write_text(changes_between(kept, written))
+        is_current = new.read_text() == (TESTKIT_RESOURCES / new.name).read_text()
+        assert is_current, f"Run: cp {new} {TESTKIT_RESOURCES.relative_to(ROOT)}"

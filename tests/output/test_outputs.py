@@ -34,7 +34,7 @@ OURS = {
     "trace": (KEPT / "version-1/trace.jsonl").read_bytes(),
     "known": (KEPT / "cee5bb6/known/floor-at-1.txt").read_bytes(),
     "replay": (KEPT / "2e677df/replays/scale-has-no-floor.json").read_bytes(),
-    "vectors": next(ROOT.glob("java/testkit/src/main/resources/**/2.10/memory.json")).read_bytes(),
+    "vectors": next(ROOT.glob("java/testkit/src/main/resources/**/memory.json")).read_bytes(),
     "junit": (REPORTS / "check.xml").read_bytes(),
     "bench.json": b'{"format": "amp-parity-bench", "version": 1}',
     **{report.name: report.read_bytes() for report in REPORTS.glob("*.json")},

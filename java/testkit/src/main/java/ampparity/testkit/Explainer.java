@@ -1,48 +1,52 @@
 package ampparity.testkit;
 
-import ampparity.testkit.Trial.Difference;
+import ampparity.testkit.Comparison.Difference;
+import ampparity.testkit.KnownFailures.Entry;
+import ampparity.testkit.KnownFailures.Place;
 import com.google.gson.JsonElement;
 import java.util.ArrayList;
 import java.util.Comparator;
 import java.util.List;
+import java.util.Map;
 import java.util.function.Function;
-import java.util.stream.Collectors;
 
-/** A failure as {@code amp-parity check} prints it: the calls, the values and the rule. */
-record Explainer(String port, String torch) {
+/** Describes a failure as {@code amp-parity check} does: the calls, the values and the rule. */
+record Explainer(String port, String torch, String command) {
   private static final int MOST_CALLS = 25;
   private static final int MOST_ROWS = 6;
   private static final int LONGEST_VALUE = 80;
 
-  String divergence(Trial trial, List<Difference> all) {
+  String divergence(Comparison comparison, List<Difference> all, Entry listed) {
     return text(
             port + " differs from torch " + torch + " after call " + all.get(0).place().call(),
-            trial,
+            comparison,
             all,
             List.of("", "torch", port),
             d -> List.of(d.place().path(), d.torch(), d.got()),
-            "torch's rule: " + trial.named.rule())
-        + toPin(trial, all);
+            "torch's rule: " + comparison.recorded.rule())
+        + howToPin(comparison.recorded.name(), comparison.pins(), listed);
   }
 
-  String change(Trial trial, List<Difference> changes) {
+  String change(Comparison comparison, List<Difference> changes, Entry listed) {
     return text(
-        port + " no longer answers as pinned, after call " + changes.get(0).place().call(),
-        trial,
-        changes,
-        List.of("", "torch", "pinned", port),
-        d -> List.of(d.place().path(), d.torch(), d.wanted(), d.got()),
-        "A known failure has changed. If that is meant, pin it again.");
+            port + " no longer answers as pinned, after call " + changes.get(0).place().call(),
+            comparison,
+            changes,
+            List.of("", "torch", "pinned", port),
+            d -> List.of(d.place().path(), d.torch(), d.wanted(), d.got()),
+            "A known failure has changed.")
+        + howToPin(comparison.recorded.name(), comparison.pins(), listed);
   }
 
-  String leak(Leaks.Result leak, Vectors.Memory loop) {
-    return "%s leaks %s: %s%n%n    The rule: %s"
-        .formatted(port, leak.unit(), leak.rates("in each"), loop.rule());
+  String leak(Leaks.Leak leak, Vectors.Memory memory, Entry listed) {
+    return "%s leaks %s: %s\n\n    The rule: %s\n"
+            .formatted(port, leak.unit(), String.join(", ", leak.rates("in each")), memory.rule())
+        + howToPin(memory.name(), leak.pins(), listed);
   }
 
   private static String text(
       String headline,
-      Trial trial,
+      Comparison comparison,
       List<Difference> all,
       List<String> head,
       Function<Difference, List<String>> row,
@@ -53,7 +57,7 @@ record Explainer(String port, String torch) {
       if (call <= 5 || call > last - MOST_CALLS + 5) {
         String number =
             " ".repeat(Integer.toString(last).length() - Integer.toString(call).length()) + call;
-        calls.add(number + "  " + trial.named.steps().get(call - 1).text());
+        calls.add(number + "  " + comparison.recorded.steps().get(call - 1).text());
       } else if (call == 6) {
         calls.add("... " + (last - MOST_CALLS) + " more calls");
       }
@@ -67,16 +71,16 @@ record Explainer(String port, String torch) {
             .limit(MOST_ROWS)
             .toList();
     shown.stream().map(row).forEach(rows::add);
-    JsonElement message = trial.answers.get(last - 1).get("message");
+    JsonElement message = comparison.answers.get(last - 1).get("message");
     String said = message == null ? "" : message.getAsString() + "\n\n";
     return headline
         + ": it "
-        + deed(shown.get(0))
+        + whatItDoes(shown.get(0))
         + "\n\n"
         + (String.join("\n", calls) + "\n\n" + table(rows) + "\n" + said + rule).indent(4);
   }
 
-  private static String deed(Difference difference) {
+  private static String whatItDoes(Difference difference) {
     String path = difference.place().path();
     String got = difference.got();
     if (path.equals("rejected")) {
@@ -94,19 +98,25 @@ record Explainer(String port, String torch) {
     return value.length() > LONGEST_VALUE ? value.substring(0, LONGEST_VALUE) + "..." : value;
   }
 
-  private static String toPin(Trial trial, List<Difference> all) {
-    if (all.size() > 40) {
-      return "";
-    }
-    return all.stream()
-        .map(d -> "        call %d: %s = %s".formatted(d.place().call(), d.place().path(), d.got()))
-        .collect(
-            Collectors.joining(
-                "\n",
-                "\n    If that is meant, add this to a known-failures file:\n\n    "
-                    + trial.named.name()
-                    + ": YOUR REASON\n",
-                "\n"));
+  /** Gives the lines as well as the command, since a user of the testkit may have no Python. */
+  private String howToPin(String name, Map<Place, String> pins, Entry listed) {
+    String rule =
+        listed != null && listed.pins().isEmpty()
+            ? "It is listed, but its answers are not pinned."
+            : "A difference passes only if it is pinned.";
+    String entry =
+        KnownFailures.lines(name, listed == null ? "YOUR REASON" : listed.reason(), pins);
+    return """
+
+        %s If it is meant, run:
+
+        %s
+
+        Or write this in the known-failures file:
+
+        %s"""
+        .formatted(rule, command, entry)
+        .indent(4);
   }
 
   private static String table(List<List<String>> rows) {

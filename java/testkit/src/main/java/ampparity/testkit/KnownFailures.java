@@ -2,7 +2,7 @@ package ampparity.testkit;
 
 import java.io.IOException;
 import java.io.UncheckedIOException;
-import java.nio.charset.StandardCharsets;
+import java.nio.charset.CharacterCodingException;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.HashMap;
@@ -11,10 +11,11 @@ import java.util.List;
 import java.util.Locale;
 import java.util.Map;
 import java.util.Set;
+import java.util.function.IntPredicate;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** A known-failures file, as docs/known-failures.md describes it. */
+/** This is a known-failures file of version 1, 2 or 3, as {@code amp-parity check} writes it. */
 final class KnownFailures {
   record Place(int call, String path) {}
 
@@ -25,32 +26,59 @@ final class KnownFailures {
       Pattern.compile("(?:\\S{0,200}?test_case\\[)?([\\w-]+)]?[\\s:#=,;]+(.+)");
   private static final Pattern PIN =
       Pattern.compile("calls? +(\\d{1,9})(?:-(\\d{1,9}))?: *([^=#]+)=([^=#]+)(#.*)?");
+  private static final Pattern SEED = Pattern.compile("seed +-?\\d+:.*");
 
+  final Path file;
   private final Map<String, Entry> entries = new LinkedHashMap<>();
-  private Entry last;
-  private int edition = 1;
+  private String lastName = "";
+
+  private KnownFailures(Path file) {
+    this.file = file;
+  }
 
   static KnownFailures none() {
-    return new KnownFailures();
+    return new KnownFailures(Path.of("known-failures.txt"));
   }
 
   static KnownFailures read(Path file) {
-    KnownFailures known = new KnownFailures();
     List<String> lines;
     try {
-      lines = new String(Files.readAllBytes(file), StandardCharsets.UTF_8).lines().toList();
+      lines = Files.readAllLines(file);
+    } catch (CharacterCodingException e) {
+      throw new IllegalArgumentException(file + " is not UTF-8. Save it in that encoding.", e);
     } catch (IOException e) {
       throw new UncheckedIOException(
           "Cannot read " + file.toAbsolutePath() + ". Check the path.", e);
     }
+    KnownFailures known = new KnownFailures(file);
     for (int i = 0; i < lines.size(); i++) {
-      String line = lines.get(i).replace("\ufeff", "").strip();
-      // A line of JSON is a call of a found- entry, which has no recorded answers to be held to.
-      if (!line.isEmpty() && !line.startsWith("#") && !line.startsWith("{")) {
-        known.add(line, file + ", line " + (i + 1));
-      }
+      known.add(lines.get(i).replace("\ufeff", "").strip(), file + ", line " + (i + 1));
     }
     return known;
+  }
+
+  /** Writes an entry, with one line for each run of calls that have the same value. */
+  static String lines(String name, String reason, Map<Place, String> pins) {
+    StringBuilder text = new StringBuilder(name + ": " + reason + "\n");
+    pins.forEach(
+        (place, value) -> {
+          IntPredicate hasIt = call -> value.equals(pins.get(new Place(call, place.path())));
+          if (!hasIt.test(place.call() - 1)) {
+            int last = place.call();
+            while (hasIt.test(last + 1)) {
+              last++;
+            }
+            String calls =
+                last == place.call() ? "call " + last : "calls " + place.call() + "-" + last;
+            text.append("    %s: %s = %s\n".formatted(calls, place.path(), value));
+          }
+        });
+    return text.toString();
+  }
+
+  /** Tells whether an entry is about the random search, which the testkit does not have. */
+  static boolean isOfTheSearch(String name) {
+    return name.startsWith("found-") || name.startsWith("search-");
   }
 
   Entry entry(String name) {
@@ -61,22 +89,33 @@ final class KnownFailures {
     return entries.keySet();
   }
 
-  int edition() {
-    return edition;
-  }
-
-  void requireNamesAmong(List<String> names) {
+  /** Refuses an entry that no test would look at, and a pin that no call would. */
+  void requireCasesAmong(Vectors vectors) {
+    List<String> names = vectors.names();
     entries.forEach(
         (name, entry) ->
             require(
-                names.contains(name) || name.startsWith("found-"),
+                names.contains(name) || isOfTheSearch(name),
                 entry.where(),
                 "there is no case " + name + ". Check its spelling"));
+    for (Vectors.Case recorded : vectors.cases()) {
+      Entry entry = entries.get(recorded.name());
+      if (entry != null) {
+        require(
+            entry.pins().keySet().stream().allMatch(at -> at.call() <= recorded.steps().size()),
+            entry.where(),
+            recorded.name() + " has fewer calls than are pinned");
+      }
+    }
   }
 
   private void add(String line, String where) {
     String lower = line.toLowerCase(Locale.ROOT);
-    if (last != null && lower.matches("calls? +\\d.*")) {
+    boolean isProgramOrSeed = line.startsWith("{") || SEED.matcher(lower).matches();
+    if (line.isEmpty() || line.startsWith("#") || (isOfTheSearch(lastName) && isProgramOrSeed)) {
+      return;
+    }
+    if (!entries.isEmpty() && lower.matches("calls? +\\d.*")) {
       addPins(lower, where);
       return;
     }
@@ -84,22 +123,15 @@ final class KnownFailures {
     require(entry.matches(), where, "cannot read it. Write `case-name: reason`, in UTF-8");
     String name = entry.group(1).toLowerCase(Locale.ROOT);
     String rest = entry.group(2);
-    switch (name) {
-      case "version" ->
-          require(
-              rest.matches("[12]"), where, "only versions 1 and 2 are known. Upgrade the testkit");
-      case "edition" -> {
-        require(rest.matches("\\d{1,9}"), where, "the edition is a number, such as 2");
-        edition = Integer.parseInt(rest);
-      }
-      default -> {
-        last = new Entry(rest, new HashMap<>(), where);
-        Entry before = entries.put(name, last);
-        require(
-            before == null || before.pins().isEmpty(),
-            where,
-            name + " is listed twice. Take one of them out");
-      }
+    if (name.equals("version")) {
+      require(rest.matches("[123]"), where, "only versions 1 to 3 are known. Upgrade the testkit");
+    } else if (!name.equals("edition")) { // a line of version 2 that no longer means anything
+      lastName = name;
+      Entry before = entries.put(name, new Entry(rest, new HashMap<>(), where));
+      require(
+          before == null || before.pins().isEmpty(),
+          where,
+          name + " is listed twice. Take one of them out");
     }
   }
 
@@ -113,7 +145,7 @@ final class KnownFailures {
     String value = Values.ofPinned(pin.group(4).strip());
     for (String path : pin.group(3).split(",", 0)) {
       for (int call = first; call <= end; call++) {
-        last.pins().put(new Place(call, path.strip()), value);
+        entries.get(lastName).pins().put(new Place(call, path.strip()), value);
       }
     }
   }

@@ -1,39 +1,39 @@
 package ampparity.testkit;
 
-import ampparity.testkit.Vectors.Call;
+import static java.util.Comparator.comparing;
+
+import ampparity.testkit.KnownFailures.Place;
+import ampparity.testkit.Vectors.LoopCall;
 import com.google.gson.JsonArray;
 import com.google.gson.JsonObject;
 import java.math.BigDecimal;
 import java.math.MathContext;
 import java.util.ArrayList;
-import java.util.Arrays;
 import java.util.Collections;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
-import java.util.stream.Collectors;
-import java.util.stream.IntStream;
 
-/** Runs a loop until the port's memory stands still, or has plainly not: as judge/leaks.py does. */
+/**
+ * Runs a loop until the port's memory stands still, or has plainly not. It must decide as {@code
+ * amp-parity check} does, since a leak that is pinned by either is read by both.
+ */
 final class Leaks {
-  /** With no leak, the unit is null. */
-  record Result(
-      String unit, Map<String, Double> byCall, boolean leavesPointersToTheScope, boolean rejects) {
-    String rates(String word) {
-      return byCall.entrySet().stream()
-          .map(call -> rounded(call.getValue()) + " " + word + " " + call.getKey())
-          .collect(Collectors.joining(word.equals("in") ? "; " : ", "));
+  /** The leak is null if there is none. */
+  record Result(Leak leak, boolean leavesPointersToTheScope, boolean rejects) {}
+
+  record Rate(String call, double amount) {}
+
+  record Leak(String unit, List<Rate> byCall) {
+    List<String> rates(String word) {
+      return byCall.stream().map(r -> rounded(r.amount()) + " " + word + " " + r.call()).toList();
     }
 
-    String asPinned() {
-      return unit.equals(BYTES) || byCall.isEmpty() ? unit : unit + "; " + rates("in");
-    }
-
-    private static String rounded(double rate) {
-      return BigDecimal.valueOf(rate)
-          .round(new MathContext(3))
-          .stripTrailingZeros()
-          .toPlainString();
+    /** Bytes vary from run to run, so their amounts are not pinned. */
+    Map<Place, String> pins() {
+      List<String> parts = new ArrayList<>(List.of(unit));
+      parts.addAll(unit.equals(BYTES) ? List.of() : rates("in"));
+      return Map.of(new Place(1, "leak"), String.join("; ", parts));
     }
   }
 
@@ -43,160 +43,156 @@ final class Leaks {
   private static final JsonObject COUNT = Subject.op("count_memory");
 
   private final Subject subject;
-  private final Vectors.Memory plan;
-  private final List<JsonObject> setUp = new ArrayList<>();
-  private final List<Call> loop = new ArrayList<>();
-
+  private final List<LoopCall> setUp;
+  private final List<LoopCall> loop;
   private boolean rejects;
 
-  /** The worst of the loops. */
-  static Result measure(Subject subject, Vectors.Memory plan) {
-    Result worst = new Result(null, Map.of(), false, false);
-    for (Vectors.Loop loop : plan.loops()) {
-      Result result = new Leaks(subject, plan, loop).measure();
-      if (result.unit() != null) {
+  /** Returns the first leak of any loop. */
+  static Result measure(Subject subject, Vectors.Memory memory) {
+    boolean leavesPointers = false;
+    boolean rejects = false;
+    for (Vectors.Loop loop : memory.loops()) {
+      Result result = new Leaks(subject, loop).measure(memory.rounds(), memory.windows());
+      if (result.leak() != null) {
         return result;
       }
-      if (result.rejects() || (result.leavesPointersToTheScope() && !worst.rejects())) {
-        worst = result;
-      }
+      leavesPointers |= result.leavesPointersToTheScope();
+      rejects |= result.rejects();
     }
-    return worst;
+    return new Result(null, leavesPointers, rejects);
   }
 
-  private Leaks(Subject subject, Vectors.Memory plan, Vectors.Loop given) {
+  private Leaks(Subject subject, Vectors.Loop given) {
     this.subject = subject;
-    this.plan = plan;
     // All but the first call of the set-up make the fused optimizer b, with its parameter q.
     boolean isFused = subject.offers.contains("fused");
-    given.setUp().stream()
-        .limit(isFused ? Long.MAX_VALUE : 1)
-        .filter(this::isOffered)
-        .forEach(call -> setUp.add(call.request()));
-    for (Call call : given.calls()) {
-      JsonObject request = call.request().deepCopy();
-      if (!isFused && request.has("gradients")) {
-        request.getAsJsonObject("gradients").remove("q");
-      }
-      if (isOffered(call) && (isFused || !call.name().contains("fused"))) {
-        loop.add(new Call(request, call.needs(), call.name()));
-      }
-    }
+    setUp = offered(isFused ? given.setUp() : given.setUp().subList(0, 1));
+    loop = offered(isFused ? given.calls() : withoutTheFusedOptimizer(given.calls()));
   }
 
-  private Result measure() {
-    Map<String, double[]> rates = new LinkedHashMap<>();
+  private static List<LoopCall> withoutTheFusedOptimizer(List<LoopCall> calls) {
+    List<LoopCall> kept = new ArrayList<>();
+    for (LoopCall call : calls) {
+      JsonObject request = call.request().deepCopy();
+      if (request.has("gradients")) {
+        request.getAsJsonObject("gradients").remove("q");
+      }
+      if (!call.name().contains("fused")) {
+        kept.add(new LoopCall(request, call.needs(), call.name()));
+      }
+    }
+    return kept;
+  }
+
+  private List<LoopCall> offered(List<LoopCall> calls) {
+    return calls.stream().filter(call -> subject.offers.containsAll(call.needs())).toList();
+  }
+
+  private Result measure(List<Integer> rounds, int windows) {
+    Map<String, List<Double>> rates = Map.of();
     boolean leavesPointers = false;
-    for (int times : plan.rounds()) {
-      rates.clear();
-      changesIn(round(times))
-          .forEach(
-              (unit, changes) ->
-                  rates.put(
-                      unit,
-                      Arrays.stream(changes)
-                          .skip(plan.windows() / 2)
-                          .map(change -> change / times)
-                          .sorted()
-                          .toArray()));
-      leavesPointers = Arrays.stream(rates.remove(LEFT_TO_SCOPE)).anyMatch(rate -> rate > 0);
-      if (rates.keySet().stream().noneMatch(unit -> mayGrow(unit, rates.get(unit)))) {
+    for (int times : rounds) {
+      rates = changesIn(Collections.nCopies(windows, List.of(repeated(times))));
+      // The first half is for caches to fill.
+      rates.replaceAll(
+          (unit, changes) ->
+              changes.stream().skip(windows / 2).map(c -> c / times).sorted().toList());
+      leavesPointers = Collections.max(rates.remove(LEFT_TO_SCOPE)) > 0;
+      if (rates.entrySet().stream().noneMatch(each -> mayGrow(each.getKey(), each.getValue()))) {
         break;
       }
     }
     for (String unit : rates.keySet()) {
       if (growsSteadily(unit, rates.get(unit))) {
-        return new Result(unit, byCall(unit), false, rejects);
+        return new Result(new Leak(unit, byCall(unit)), false, rejects);
       }
     }
-    return new Result(null, Map.of(), leavesPointers, rejects);
+    return new Result(null, leavesPointers, rejects);
   }
 
-  private static boolean mayGrow(String unit, double[] sorted) {
-    return unit.equals(BYTES)
-        ? sorted[sorted.length - 3] > FEWEST_BYTES
-        : Arrays.stream(sorted).sum() > 0;
+  private static boolean mayGrow(String unit, List<Double> sorted) {
+    return unit.equals(BYTES) ? sorted.get(sorted.size() - 3) > FEWEST_BYTES : mean(sorted) > 0;
   }
 
-  private static boolean growsSteadily(String unit, double[] sorted) {
+  private static boolean growsSteadily(String unit, List<Double> sorted) {
     double usual = median(sorted);
-    double spread = median(Arrays.stream(sorted).map(rate -> Math.abs(rate - usual)).toArray());
-    return unit.equals(BYTES) ? usual > FEWEST_BYTES && spread < usual / 4 : sorted[0] > 0;
+    double spread = median(sorted.stream().map(rate -> Math.abs(rate - usual)).toList());
+    return unit.equals(BYTES) ? usual > FEWEST_BYTES && spread < usual / 4 : sorted.get(0) > 0;
   }
 
-  private List<JsonObject> round(int times) {
+  private JsonObject repeated(int times) {
     JsonArray calls = new JsonArray();
     loop.forEach(call -> calls.add(call.request()));
-    JsonObject window = Subject.op("repeat");
-    window.addProperty("times", times);
-    window.add("calls", calls);
-    List<JsonObject> program = new ArrayList<>(List.of(COUNT));
-    Collections.nCopies(plan.windows(), List.of(window, COUNT)).forEach(program::addAll);
-    return program;
+    JsonObject repeat = Subject.op("repeat");
+    repeat.addProperty("times", times);
+    repeat.add("calls", calls);
+    return repeat;
   }
 
-  private Map<String, Double> byCall(String unit) {
-    List<JsonObject> program = new ArrayList<>(List.of(COUNT));
+  /** A call with no name is counted with the next, since one frees what the other makes. */
+  private List<Rate> byCall(String unit) {
+    List<List<JsonObject>> groups = new ArrayList<>();
     List<String> names = new ArrayList<>();
-    for (int i = 0; i < 10; i++) {
-      for (Call call : loop) {
-        program.add(call.request());
-        if (!call.name().isEmpty()) {
-          program.add(COUNT);
-          names.add(i < 2 ? "" : call.name()); // the first two are to warm up
-        }
+    List<JsonObject> group = new ArrayList<>();
+    for (LoopCall call : Collections.nCopies(10, loop).stream().flatMap(List::stream).toList()) {
+      group.add(call.request());
+      if (!call.name().isEmpty()) {
+        groups.add(group);
+        names.add(call.name());
+        group = new ArrayList<>();
       }
     }
-    double[] changes = changesIn(program).get(unit);
-    Map<String, Double> rates = new LinkedHashMap<>();
-    for (String name : names.stream().filter(name -> !name.isEmpty()).distinct().toList()) {
-      double[] seen =
-          IntStream.range(0, names.size())
-              .filter(i -> names.get(i).equals(name))
-              .mapToDouble(i -> changes[i])
-              .toArray();
-      rates.put(name, unit.equals(BYTES) ? median(seen) : Arrays.stream(seen).average().orElse(0));
+    List<Double> changes = changesIn(groups).get(unit);
+    Map<String, List<Double>> byName = new LinkedHashMap<>();
+    for (int i = names.size() / 5; i < names.size(); i++) { // two loops of the ten are to warm up
+      byName.computeIfAbsent(names.get(i), name -> new ArrayList<>()).add(changes.get(i));
     }
-    return rates.entrySet().stream()
-        .filter(call -> call.getValue() > 0)
-        .sorted(Map.Entry.<String, Double>comparingByValue().reversed())
-        .limit(unit.equals(BYTES) ? 1 : Long.MAX_VALUE)
-        .collect(
-            Collectors.toMap(
-                Map.Entry::getKey, Map.Entry::getValue, (a, b) -> a, LinkedHashMap::new));
+    boolean isBytes = unit.equals(BYTES);
+    return byName.entrySet().stream()
+        .map(
+            call ->
+                new Rate(call.getKey(), isBytes ? median(call.getValue()) : mean(call.getValue())))
+        .filter(rate -> rate.amount() > 0)
+        .sorted(comparing(Rate::amount).reversed())
+        .limit(isBytes ? 1 : Long.MAX_VALUE)
+        .toList();
   }
 
-  /** From each count to the next, by unit. The exact ones come first. */
-  private Map<String, double[]> changesIn(List<JsonObject> calls) {
-    List<JsonObject> program = new ArrayList<>(setUp);
-    program.addAll(calls);
-    List<JsonObject> answers = subject.run(program);
-    rejects |= answers.stream().anyMatch(answer -> answer.get("rejected").getAsBoolean());
-    List<JsonObject> counts =
-        answers.stream()
-            .filter(answer -> answer.has("memory"))
-            .map(answer -> answer.getAsJsonObject("memory"))
-            .toList();
-    Map<String, double[]> changes = new LinkedHashMap<>();
-    for (String unit : counts.get(0).keySet()) {
-      changes.put(
-          unit,
-          IntStream.range(1, counts.size())
-              .mapToDouble(
-                  i ->
-                      counts.get(i).get(unit).getAsDouble()
-                          - counts.get(i - 1).get(unit).getAsDouble())
-              .toArray());
+  /**
+   * Returns what each group of calls adds to the count of each unit. The exact units come first.
+   */
+  private Map<String, List<Double>> changesIn(List<List<JsonObject>> groups) {
+    List<JsonObject> program = new ArrayList<>(setUp.stream().map(LoopCall::request).toList());
+    program.add(COUNT);
+    for (List<JsonObject> group : groups) {
+      program.addAll(group);
+      program.add(COUNT);
+    }
+    Map<String, List<Double>> changes = new LinkedHashMap<>();
+    JsonObject before = null;
+    for (JsonObject answer : subject.run(program)) {
+      rejects |= answer.get("rejected").getAsBoolean();
+      if (answer.get("memory") instanceof JsonObject now) {
+        for (String unit : before == null ? List.<String>of() : now.keySet()) {
+          double change = now.get(unit).getAsDouble() - before.get(unit).getAsDouble();
+          changes.computeIfAbsent(unit, first -> new ArrayList<>()).add(change);
+        }
+        before = now;
+      }
     }
     return changes;
   }
 
-  private boolean isOffered(Call call) {
-    return subject.offers.containsAll(call.needs());
+  private static double mean(List<Double> values) {
+    return values.stream().mapToDouble(value -> value).average().orElse(0);
   }
 
-  private static double median(double[] values) {
-    double[] sorted = Arrays.stream(values).sorted().toArray();
-    return (sorted[(sorted.length - 1) / 2] + sorted[sorted.length / 2]) / 2;
+  private static double median(List<Double> values) {
+    List<Double> sorted = values.stream().sorted().toList();
+    return (sorted.get((sorted.size() - 1) / 2) + sorted.get(sorted.size() / 2)) / 2;
+  }
+
+  private static String rounded(double rate) {
+    return BigDecimal.valueOf(rate).round(new MathContext(3)).stripTrailingZeros().toPlainString();
   }
 }

@@ -5,15 +5,22 @@ import ampparity.bridge.Driver;
 import com.google.gson.JsonElement;
 import com.google.gson.JsonObject;
 import com.google.gson.JsonParser;
+import java.net.URISyntaxException;
+import java.nio.file.Path;
+import java.security.CodeSource;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.ExecutionException;
 
-/** A port behind the protocol, in this JVM. */
-final class Subject {
+/** This is a port in this JVM, which is spoken to in the protocol. */
+class Subject {
   final String name;
   final String libtorch;
   final List<String> offers;
+
+  /** These name the port to {@code amp-parity check}. */
+  final String flags;
+
   private final Driver driver;
 
   Subject(AmpPort port) {
@@ -27,6 +34,7 @@ final class Subject {
     libtorch = greeting.getAsJsonObject("versions").get("libtorch").getAsString();
     offers =
         greeting.getAsJsonArray("offers").asList().stream().map(JsonElement::getAsString).toList();
+    flags = "--java %s --classpath %s".formatted(quoted(port.getClass().getName()), placeOf(port));
     String lacks = greeting.get("lacks").toString();
     if (offers.contains("schedule") || lacks.matches(".*\"(update|factors)\".*")) {
       throw new IllegalArgumentException(
@@ -56,6 +64,20 @@ final class Subject {
     } finally {
       ask(op("reset"));
     }
+  }
+
+  private static String placeOf(AmpPort port) {
+    CodeSource source = port.getClass().getProtectionDomain().getCodeSource();
+    try {
+      return quoted(Path.of(source.getLocation().toURI()).toString());
+    } catch (URISyntaxException | RuntimeException isNoFile) {
+      return "YOUR-CLASSES";
+    }
+  }
+
+  /** A shell would take the $ in the name of a nested class for a variable. */
+  private static String quoted(String word) {
+    return word.matches("[\\w./-]+") ? word : "'" + word + "'";
   }
 
   private JsonObject ask(JsonObject request) {

@@ -27,12 +27,15 @@ import org.junit.jupiter.api.DynamicTest;
 public final class Testkit {
   private Testkit() {}
 
-  /** One test for each case. What the port does not offer is skipped, with the reason. */
+  /** Returns one test for each case. What the port does not offer is skipped, with the reason. */
   public static Stream<DynamicTest> check(AmpPort port) {
     return check(port, KnownFailures.none());
   }
 
-  /** The same, with a known-failures file as {@code amp-parity check} reads and writes it. */
+  /**
+   * Does the same with a known-failures file, as {@code amp-parity check} reads and writes it. A
+   * case that differs is skipped if it answers exactly as the file pins it, and fails otherwise.
+   */
   public static Stream<DynamicTest> check(AmpPort port, Path knownFailures) {
     return check(port, KnownFailures.read(knownFailures));
   }
@@ -41,15 +44,15 @@ public final class Testkit {
     int threads = torch.get_num_threads();
     Subject subject = new Subject(port);
     Vectors vectors = Vectors.of(subject.libtorch);
-    known.requireNamesAmong(vectors.names());
-    Judge judge = new Judge(subject, vectors, known);
+    known.requireCasesAmong(vectors);
+    Grader grader = new Grader(subject, vectors, known);
     List<DynamicTest> tests = new ArrayList<>();
-    for (Vectors.Case named : vectors.cases()) {
-      tests.add(dynamicTest(named.name(), () -> judge.grade(named)));
+    for (Vectors.Case recorded : vectors.cases()) {
+      tests.add(dynamicTest(recorded.name(), () -> grader.grade(recorded)));
     }
-    tests.add(dynamicTest(vectors.memory().name(), judge::gradeMemory));
+    tests.add(dynamicTest(vectors.memory().name(), grader::gradeMemory));
     for (String name : known.names()) {
-      if (name.startsWith("found-") || vectors.leftOut().contains(name)) {
+      if (KnownFailures.isOfTheSearch(name) || vectors.leftOut().contains(name)) {
         tests.add(dynamicTest(name, () -> assumeTrue(false, "the testkit has no answers for it")));
       }
     }

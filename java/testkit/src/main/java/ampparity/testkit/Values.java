@@ -12,11 +12,11 @@ import java.util.TreeMap;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 
-/** An answer's values by their paths, as text that is equal only if the bits are. */
+/** Gives an answer's values by their paths, as text that is equal only if the bits are. */
 final class Values {
   static final String ABSENT = "absent";
   private static final Pattern NUMBER = Pattern.compile("-?\\d[\\d.]*(e[-+]?\\d+)?");
-  private static final Pattern RUN = Pattern.compile("(\\S+) x(\\d{1,6})");
+  private static final Pattern REPEATED = Pattern.compile("(\\S+) x(\\d{1,6})");
 
   private Values() {}
 
@@ -40,16 +40,17 @@ final class Values {
     return values;
   }
 
-  /** A value of a known-failures file, in the same form. */
+  /** Returns a value of a known-failures file in the same form. */
   static String ofPinned(String text) {
     if (!text.startsWith("[")) {
       return plain(text);
     }
     List<String> items = new ArrayList<>();
     for (String item : text.replaceAll("[\\[\\]]", "").split(",", 0)) {
-      Matcher run = RUN.matcher(item.strip());
-      if (run.matches()) {
-        items.addAll(Collections.nCopies(Integer.parseInt(run.group(2)), plain(run.group(1))));
+      Matcher repeated = REPEATED.matcher(item.strip());
+      if (repeated.matches()) {
+        items.addAll(
+            Collections.nCopies(Integer.parseInt(repeated.group(2)), plain(repeated.group(1))));
       } else if (!item.isBlank()) {
         items.add(plain(item.strip()));
       }

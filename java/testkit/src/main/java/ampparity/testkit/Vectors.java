@@ -11,72 +11,93 @@ import java.io.UncheckedIOException;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayList;
 import java.util.List;
-import java.util.stream.Stream;
+import java.util.Map;
 
-/** What {@code amp-parity vectors} wrote into this jar. */
-record Vectors(String torch, List<Case> cases, List<String> leftOut, Memory memory) {
-  record Step(JsonObject request, JsonObject answer, String text) {}
+/**
+ * These are torch's recorded answers. The jar has what {@code amp-parity vectors} writes with torch
+ * 2.10, and one file with what torch 2.13 changes in that.
+ *
+ * @param leftOut the names of the cases that have no answers here, such as those of the other torch
+ * @param versionBound the names of the cases whose answers hold only for this version of torch
+ */
+record Vectors(
+    String torch,
+    List<Case> cases,
+    List<String> leftOut,
+    List<String> versionBound,
+    Memory memory) {
+  record RecordedCall(JsonObject request, JsonObject answer, String text) {}
 
   record Case(
       String name,
       String rule,
       List<String> needs,
-      int edition,
-      List<Step> steps,
+      List<RecordedCall> steps,
       List<String> without) {}
 
-  record Call(JsonObject request, List<String> needs, String name) {}
+  record LoopCall(JsonObject request, List<String> needs, String name) {}
 
-  record Loop(List<Call> setUp, List<Call> calls) {}
+  record Loop(List<LoopCall> setUp, List<LoopCall> calls) {}
 
   record Memory(String name, String rule, List<Integer> rounds, int windows, List<Loop> loops) {}
 
   private record File(String torch, List<String> without, List<String> leftOut, List<Case> cases) {}
+
+  private record LaterTorch(String torch, Map<String, Changes> files) {}
+
+  private record Changes(
+      List<String> removed, List<Case> added, Map<String, List<RecordedCall>> changed) {
+    List<Case> appliedTo(List<Case> older) {
+      List<Case> cases = new ArrayList<>(older);
+      cases.removeIf(each -> removed.contains(each.name()));
+      for (Case each : cases) {
+        for (RecordedCall later : changed.getOrDefault(each.name(), List.of())) {
+          each.steps().replaceAll(call -> call.request().equals(later.request()) ? later : call);
+        }
+      }
+      cases.addAll(added);
+      return cases;
+    }
+  }
 
   private static final Gson GSON =
       new GsonBuilder()
           .setFieldNamingPolicy(FieldNamingPolicy.LOWER_CASE_WITH_UNDERSCORES)
           .create();
 
-  /** Those of that libtorch's torch. A case that only the other torch has counts as left out. */
   static Vectors of(String libtorch) {
-    boolean isOlder = libtorch.startsWith("2.10.");
-    Vectors own = bundled(isOlder ? "2.10" : "2.13");
-    List<String> leftOut = bundled(isOlder ? "2.13" : "2.10").names();
-    leftOut.removeAll(own.names());
-    leftOut.addAll(own.leftOut);
-    return new Vectors(own.torch, own.cases, leftOut, own.memory);
-  }
-
-  private static Vectors bundled(String folder) {
-    List<File> files =
-        Stream.of("scaler", "autocast", "operators")
-            .map(name -> read(folder + "/" + name, File.class))
-            .toList();
+    boolean isLater = !libtorch.startsWith("2.10.");
+    LaterTorch later = read("torch-2.13.json", LaterTorch.class);
+    String torch = later.torch();
     List<Case> cases = new ArrayList<>();
-    for (File file : files) {
-      for (Case c : file.cases()) {
-        cases.add(new Case(c.name(), c.rule(), c.needs(), c.edition(), c.steps(), file.without()));
+    List<String> leftOut = new ArrayList<>();
+    List<String> versionBound = new ArrayList<>();
+    for (var entry : later.files().entrySet()) {
+      File file = read("vectors/" + entry.getKey(), File.class);
+      Changes changes = entry.getValue();
+      for (Case c : isLater ? changes.appliedTo(file.cases()) : file.cases()) {
+        cases.add(new Case(c.name(), c.rule(), c.needs(), c.steps(), file.without()));
       }
+      List<String> added = changes.added().stream().map(Case::name).toList();
+      leftOut.addAll(file.leftOut());
+      leftOut.addAll(isLater ? changes.removed() : added);
+      versionBound.addAll(isLater ? added : changes.removed());
+      torch = isLater ? torch : file.torch();
     }
-    return new Vectors(
-        files.get(0).torch(),
-        cases,
-        files.get(0).leftOut(),
-        read(folder + "/memory", Memory.class));
+    Memory memory = read("vectors/memory.json", Memory.class);
+    return new Vectors(torch, cases, leftOut, versionBound, memory);
   }
 
   List<String> names() {
     List<String> names = new ArrayList<>(leftOut);
-    cases.forEach(named -> names.add(named.name()));
+    cases.forEach(each -> names.add(each.name()));
     names.add(memory.name());
     return names;
   }
 
   private static <T> T read(String name, Class<T> kind) {
     try (Reader reader =
-        new InputStreamReader(
-            Vectors.class.getResourceAsStream(name + ".json"), StandardCharsets.UTF_8)) {
+        new InputStreamReader(Vectors.class.getResourceAsStream(name), StandardCharsets.UTF_8)) {
       return GSON.fromJson(reader, kind);
     } catch (IOException e) {
       throw new UncheckedIOException(e);

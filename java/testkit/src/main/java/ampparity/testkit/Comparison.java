@@ -4,16 +4,17 @@ import ampparity.testkit.KnownFailures.Place;
 import com.google.gson.JsonObject;
 import java.util.ArrayList;
 import java.util.HashSet;
+import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.TreeSet;
 
-/** One case, with torch's values and a port's after each call. */
-final class Trial {
+/** Runs one case on a port, and compares its values with torch's after each call. */
+final class Comparison {
   record Difference(Place place, String torch, String wanted, String got) {}
 
-  /** Each field of an answer, and the feature with which a port has it. */
+  /** These are the fields of an answer, by the feature with which a port has them. */
   private static final Map<String, List<String>> FIELDS =
       Map.of(
           "", List.of("rejected", "output", "unreadable", "dtypes"),
@@ -23,29 +24,37 @@ final class Trial {
           "steps", List.of("steps", "stepped_on", "optimizer_state"),
           "aliases", List.of("buffer", "loss_changed"));
 
-  final Vectors.Case named;
+  final Vectors.Case recorded;
   final List<JsonObject> answers;
   private final Set<String> fields = new HashSet<>();
 
-  Trial(Vectors.Case named, Subject subject) {
-    this.named = named;
-    answers = subject.run(named.steps().stream().map(Vectors.Step::request).toList());
+  Comparison(Vectors.Case recorded, Subject subject) {
+    this.recorded = recorded;
+    answers = subject.run(recorded.steps().stream().map(Vectors.RecordedCall::request).toList());
     FIELDS.forEach(
         (feature, its) ->
             fields.addAll(feature.isEmpty() || subject.offers.contains(feature) ? its : List.of()));
-    fields.removeAll(named.without());
+    fields.removeAll(recorded.without());
   }
 
-  /** From torch's values, or from the pinned ones where there are any. */
+  /** Returns the port's values wherever they are not torch's. */
+  Map<Place, String> pins() {
+    Map<Place, String> pins = new LinkedHashMap<>();
+    differences(Map.of()).forEach(difference -> pins.put(difference.place(), difference.got()));
+    return pins;
+  }
+
+  /** Returns the differences from the pinned values, and from torch's where none is pinned. */
   List<Difference> differences(Map<Place, String> pins) {
     List<Difference> found = new ArrayList<>();
     for (int call = 1; call <= answers.size(); call++) {
-      Map<String, String> right = Values.in(named.steps().get(call - 1).answer(), fields);
+      Map<String, String> right = Values.in(recorded.steps().get(call - 1).answer(), fields);
       Map<String, String> given = Values.in(answers.get(call - 1), fields);
       Set<String> paths = new TreeSet<>(right.keySet());
       paths.addAll(given.keySet());
       for (Place pinned : pins.keySet()) {
-        if (pinned.call() == call && !named.without().contains(pinned.path().split("\\.", 2)[0])) {
+        if (pinned.call() == call
+            && !recorded.without().contains(pinned.path().split("\\.", 2)[0])) {
           paths.add(pinned.path());
         }
       }
@@ -59,11 +68,5 @@ final class Trial {
       }
     }
     return found;
-  }
-
-  /** What differs, and at which kind of call. */
-  String symptomOf(Difference difference) {
-    JsonObject request = named.steps().get(difference.place().call() - 1).request();
-    return request.get("op").getAsString() + " " + difference.place().path().split("\\.", 2)[0];
   }
 }
