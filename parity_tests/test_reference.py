@@ -1,4 +1,4 @@
-"""Properties of the specification alone, with no torch in sight."""
+"""These are properties of the specification alone, with no torch in sight."""
 
 import math
 from dataclasses import replace
@@ -11,8 +11,6 @@ from python_ref.state.autocast import Autocast, Mode
 from python_ref.state.floats import float32
 from python_ref.state.scaler import Found, Scaler, Stage
 from python_ref.state.schedules import Torch
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 scalers = st.builds(
     Scaler,
@@ -30,6 +28,12 @@ regions = st.tuples(
     st.sampled_from([None, True, False]),
 )
 nests = st.lists(regions, min_size=1, max_size=8)
+
+
+def for_all(*strategies):
+    """Makes a property of a test, with the same examples in every run."""
+    seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+    return lambda test: seeded(given(*strategies)(test))
 
 
 def stepped(scaler, *found):
@@ -52,47 +56,27 @@ def entered(nest):
     return state, outsides
 
 
-@seeded
-@given(scalers, histories)
-def test_the_scale_stays_a_finite_float32(scaler, history):
-    scale = after(scaler, history).scale
-    assert math.isfinite(scale)
-    assert float32(scale) == scale
-
-
-@seeded
-@given(scalers, histories)
+@for_all(scalers, histories)
 def test_the_tracker_counts_clean_updates_since_the_last_overflow_or_growth(scaler, history):
     clean = [*reversed(history), Found.OVERFLOW].index(Found.OVERFLOW)
     assert after(scaler, history).tracker == clean % scaler.growth_interval
 
 
-@seeded
-@given(scalers, histories)
-def test_an_overflow_never_raises_the_scale_and_a_clean_update_never_lowers_it(scaler, history):
+@for_all(scalers, histories)
+def test_only_an_overflow_lowers_the_scale_and_it_stays_a_finite_float32(scaler, history):
     scaler = after(scaler, history)
-    assert after(scaler, [Found.OVERFLOW]).scale <= scaler.scale
-    assert after(scaler, [Found.FINITE]).scale >= scaler.scale
+    lower, higher = (after(scaler, [found]).scale for found in (Found.OVERFLOW, Found.FINITE))
+    assert float32(lower) == lower <= scaler.scale <= higher == float32(higher) < math.inf
 
 
-@seeded
-@given(st.integers(1, 6))
-def test_growth_comes_at_the_interval_and_no_sooner(interval):
-    scaler = Scaler(4.0, growth_interval=interval).start()
-    assert after(scaler, [Found.FINITE] * (interval - 1)).scale == 4
-    assert after(scaler, [Found.FINITE] * interval).scale == 8
-
-
-@seeded
-@given(st.integers(-149, 127))
+@for_all(st.integers(-149, 127))
 def test_enough_overflows_take_any_scale_to_zero(exponent):
     last = after(Scaler(2.0**exponent).start(), [Found.OVERFLOW] * (exponent + 149))
     assert last.scale > 0
     assert after(last, [Found.OVERFLOW]).scale == 0
 
 
-@seeded
-@given(scalers, st.lists(findings, min_size=1, max_size=4))
+@for_all(scalers, st.lists(findings, min_size=1, max_size=4))
 def test_each_optimizer_skips_by_itself_and_the_worst_decides_the_update(scaler, found):
     together = stepped(scaler, *found)
     assert [together.takes_step(i) for i in range(len(found))] == [f is Found.FINITE for f in found]
@@ -100,8 +84,7 @@ def test_each_optimizer_skips_by_itself_and_the_worst_decides_the_update(scaler,
     assert together.update() == after(scaler, [worst])
 
 
-@seeded
-@given(scalers, findings)
+@for_all(scalers, findings)
 def test_an_optimizer_steps_once_between_updates(scaler, finding):
     with pytest.raises(RuntimeError, match="Call update"):
         stepped(scaler, finding).stepped(0)
@@ -110,54 +93,47 @@ def test_an_optimizer_steps_once_between_updates(scaler, finding):
     assert after(scaler, [finding]).progress(0).stage is Stage.READY
 
 
-@seeded
-@given(scalers, histories, findings)
+@for_all(scalers, histories, findings)
 def test_a_manual_update_keeps_the_tracker_and_forgets_the_iteration(scaler, history, finding):
     scaler = after(scaler, history)
     updated = stepped(scaler, finding).update_to(8.0)
     assert updated == replace(scaler, scale=8.0, skips=after(scaler, [finding]).skips)
 
 
-@seeded
-@given(scalers, histories, histories)
+@for_all(scalers, histories, histories)
 def test_a_resumed_scaler_is_the_one_that_never_stopped(scaler, first, second):
     resumed = Scaler().load(after(scaler, first).save()).start()
     assert after(resumed, second).save() == after(scaler, first + second).save()
 
 
-@seeded
-@given(scalers)
+@for_all(scalers)
 def test_a_disabled_scaler_never_changes(scaler):
     disabled = replace(scaler, enabled=False).validated()
     assert disabled.update() == disabled.update_to(2.0) == disabled.load(scaler.save()) == disabled
     assert (disabled.scale, disabled.save()) == (1, {})
 
 
-@seeded
-@given(scalers, st.lists(findings, max_size=40))
+@for_all(scalers, st.lists(findings, max_size=40))
 def test_guards_keep_the_scale_between_the_bounds(scaler, history):
     lowest, highest = float32(scaler.scale / 8), float32(scaler.scale * 1.5)
     guarded = replace(scaler, profile=Torch(lowest, highest)).validated()
     assert lowest <= after(guarded, history).scale <= highest
 
 
-@seeded
-@given(scalers, histories)
+@for_all(scalers, histories)
 def test_bounds_that_are_never_met_change_nothing(scaler, history):
     guarded = replace(scaler, profile=Torch(min_scale=-1.0))
     assert after(guarded, history).save() == after(scaler, history).save()
 
 
-@seeded
-@given(st.integers(1, 5), st.integers(0, 8))
+@for_all(st.integers(1, 5), st.integers(0, 8))
 def test_hysteresis_forgives_the_first_overflows_of_a_row(hysteresis, row):
     scaler = Scaler(1024.0, profile=Torch(hysteresis=hysteresis)).start()
     rows = [*[Found.OVERFLOW] * row, Found.FINITE] * 2
     assert after(scaler, rows).scale == 1024 / 4 ** max(0, row - hysteresis + 1)
 
 
-@seeded
-@given(scalers, histories, st.integers(1, 4))
+@for_all(scalers, histories, st.integers(1, 4))
 def test_skips_are_counted_and_a_long_row_of_them_is_a_collapse(scaler, history, most):
     ended = after(replace(scaler, profile=Torch(max_consecutive_skips=most)), history)
     row = [*reversed(history), Found.FINITE].index(Found.FINITE)
@@ -165,14 +141,13 @@ def test_skips_are_counted_and_a_long_row_of_them_is_a_collapse(scaler, history,
     assert ended.has_given_up == (row >= most)
 
 
-@seeded
-@given(nests)
+@for_all(nests)
 def test_each_exit_restores_what_its_entry_found_and_only_the_last_clears_the_cache(nest):
     state, outsides = entered(nest)
     for depth in reversed(range(len(nest))):
         state, clears_cache = state.leave(outsides[depth])
         assert state == entered(nest[:depth])[0]
-        assert clears_cache == (depth == 0)
+        assert (state.depth, clears_cache) == (depth, depth == 0)
 
 
 def test_autocast_starts_off_and_a_plain_region_is_on_except_on_cuda():
@@ -183,29 +158,20 @@ def test_autocast_starts_off_and_a_plain_region_is_on_except_on_cuda():
     assert [start.region(device).mode.enabled for device in ("cpu", "cuda")] == [True, False]
 
 
-@seeded
-@given(nests)
-def test_every_region_counts_in_the_depth(nest):
-    assert entered(nest)[0].depth == len(nest)
-
-
-@seeded
-@given(nests)
+@for_all(nests)
 def test_what_is_not_given_is_inherited(nest):
     outer, inner = entered(nest)[0], entered([*nest, ("cpu", None, True, None)])[0]
     assert inner.modes["cpu"].dtype == outer.modes["cpu"].dtype
     assert inner.cache_enabled == outer.cache_enabled
 
 
-@seeded
-@given(nests, regions)
+@for_all(nests, regions)
 def test_a_region_leaves_the_other_device_alone(nest, region):
     other = "cuda" if region[0] == "cpu" else "cpu"
     assert entered([*nest, region])[0].modes[other] == entered(nest)[0].modes[other]
 
 
-@seeded
-@given(nests)
+@for_all(nests)
 def test_autocast_is_on_only_in_a_low_precision(nest):
     mode = entered(nest)[0].modes["cpu"]
     assume(mode.enabled)

@@ -1,18 +1,16 @@
-"""Properties of the guard in the specification: it keeps torch's course, or it raises an alarm."""
+"""The specification's guard does what torch does, or else it raises an alarm."""
 
 import math
 from dataclasses import replace
 from itertools import cycle, islice
 
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from parity_tests.test_reference import for_all
 from python_ref.state.guard import Alarm
 from python_ref.state.scaler import Found, Scaler
 from python_ref.state.schedules import Torch
-
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 scalers = st.builds(
     Scaler,
@@ -34,8 +32,7 @@ def first_alarm(scaler, history):
     return None, scaler
 
 
-@seeded
-@given(scalers, overflows)
+@for_all(scalers, overflows)
 def test_until_its_alarm_a_guarded_scaler_is_torchs(guarded, history):
     plain = replace(guarded, guarded=False)
     for is_overflow in history:
@@ -47,8 +44,7 @@ def test_until_its_alarm_a_guarded_scaler_is_torchs(guarded, history):
         assert replace(guarded, guarded=False) == plain
 
 
-@seeded
-@given(scalers, overflows, st.floats(width=32))
+@for_all(scalers, overflows, st.floats(width=32))
 def test_the_scale_stays_usable_even_if_every_alarm_is_ignored(scaler, history, by_hand):
     for is_overflow in history:
         scaler = scaler.after(is_overflow)
@@ -56,8 +52,7 @@ def test_the_scale_stays_usable_even_if_every_alarm_is_ignored(scaler, history, 
         assert 2**-24 < abs(state.scale) < math.inf
 
 
-@seeded
-@given(scalers, st.sampled_from([-math.inf, 2.0**-23]))
+@for_all(scalers, st.sampled_from([-math.inf, 2.0**-23]))
 def test_endless_overflows_always_raise_an_alarm(scaler, floor):
     floored = replace(scaler, profile=replace(scaler.profile, min_scale=floor))
     number, ended = first_alarm(floored, cycle([True]))

@@ -1,4 +1,4 @@
-"""A reference for torch's automatic mixed precision.
+"""This is a reference for torch's automatic mixed precision.
 
 `python_ref.state` is the specification. `GradScaler` and `autocast` apply it to real tensors.
 They and `Recorder` are imported on first use so that the specification runs without torch.

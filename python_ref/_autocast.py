@@ -1,4 +1,4 @@
-"""`autocast`: the specification applied to libtorch's raw flags."""
+"""`autocast` applies the specification to libtorch's raw flags."""
 
 import threading
 import warnings
@@ -27,7 +27,7 @@ class autocast(ContextDecorator):
         if not isinstance(enabled, bool) or not isinstance(cache_enabled, bool | None):
             raise TypeError("enabled and cache_enabled must be True or False.")
         device = torch.device(device_type).type
-        self._region = _read(device).region(
+        self._region = read_flags(device).region(
             device,
             None if dtype is None else _name(dtype),
             enabled,
@@ -48,19 +48,19 @@ class autocast(ContextDecorator):
             raise RuntimeError(
                 "torch.export would drop this region. Use torch's own autocast in the model."
             )
-        inside, outside = _read(self._region.device).enter(self._region)
+        inside, outside = read_flags(self._region.device).enter(self._region)
         self._outside.setdefault(threading.get_ident(), []).append(outside)
-        _write(inside)
+        write_flags(inside)
         return self
 
     def __exit__(self, *exception: object) -> None:
         thread = threading.get_ident()
         if thread not in self._outside:
             raise RuntimeError("This region is not open on this thread. Use it in a `with` block.")
-        after, clears_cache = _read(self._region.device).leave(self._outside[thread].pop())
+        after, clears_cache = read_flags(self._region.device).leave(self._outside[thread].pop())
         if not self._outside[thread]:
             del self._outside[thread]
-        _write(after)
+        write_flags(after)
         if clears_cache:
             torch.clear_autocast_cache()
 
@@ -69,23 +69,26 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _depth() -> int:
+def nesting_depth() -> int:
     # libtorch has no getter for it.
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
-def _read(device: str) -> Autocast:
-    mode = Mode(torch.is_autocast_enabled(device), _name(torch.get_autocast_dtype(device)))
-    return Autocast({device: mode}, torch.is_autocast_cache_enabled(), _depth())
+def read_flags(*devices: str) -> Autocast:
+    modes = {
+        device: Mode(torch.is_autocast_enabled(device), _name(torch.get_autocast_dtype(device)))
+        for device in devices
+    }
+    return Autocast(modes, torch.is_autocast_cache_enabled(), nesting_depth())
 
 
-def _write(state: Autocast) -> None:
+def write_flags(state: Autocast) -> None:
     for device, mode in state.modes.items():
         torch.set_autocast_enabled(device, mode.enabled)
         torch.set_autocast_dtype(device, getattr(torch, mode.dtype))
     torch.set_autocast_cache_enabled(state.cache_enabled)
-    change = state.depth - _depth()
+    change = state.depth - nesting_depth()
     for _ in range(change):
         torch.autocast_increment_nesting()
     for _ in range(-change):

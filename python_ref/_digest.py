@@ -1,4 +1,4 @@
-"""What stands for a tensor in a trace."""
+"""A digest and a summary stand for a tensor in a trace."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ import torch
 
 
 def digest(tensor: torch.Tensor) -> str:
-    """Of its values in row-major order. All NaNs are equal."""
+    """Hashes its values in row-major order. All NaNs are equal."""
     values = _plain(tensor)
     return _digest(values, values.is_floating_point() and bool(values.sum().isnan()))
 

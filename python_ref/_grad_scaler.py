@@ -1,4 +1,4 @@
-"""`GradScaler`: the specification applied to real gradients, with ordinary tensor operations."""
+"""`GradScaler` applies the specification to real gradients, with ordinary tensor operations."""
 
 import inspect
 import math
@@ -118,18 +118,18 @@ class GradScaler:
             self._state = self._state.update_to(self._as_number(new_scale))
         self._in_use.clear()
         if new_scale is None and self._state.has_given_up:
-            raise TooManySkipsError(self._plight())
+            raise TooManySkipsError(self._about_skips())
         if alarm := self._state.alarm:
             raise TooManySkipsError(
-                f"{alarm.value}. {self._plight()} To go on as torch would, pass guarded=False."
+                f"{alarm.value}. {self._about_skips()} To go on as torch would, pass guarded=False."
             )
 
     def was_skipped(self, optimizer: Optimizer) -> bool:
-        """Whether its last step was skipped. An update does not change the answer."""
+        """Says whether its last step was skipped. An update does not change the answer."""
         return id(optimizer) in self._skipped and self._skipped[id(optimizer)]() is optimizer
 
     def skips(self) -> Skips:
-        """`total` and `consecutive`, up to the last update. The guard and the limits go by them."""
+        """Returns `total` and `consecutive` up to the last update, as the guard counts them."""
         return self._state.skips
 
     def load_skips(self, skips: tuple[int, int]) -> None:
@@ -137,7 +137,7 @@ class GradScaler:
             self._state = replace(self._state, skips=Skips(*skips))
 
     def overflowed_parameters(self, model: torch.nn.Module) -> list[str]:
-        """The names of those with inf or NaN in their gradient. Ask before clearing those."""
+        """Names those with inf or NaN in their gradient. Ask before the gradients are cleared."""
         found = ((name, p.grad) for name, p in model.named_parameters())
         return [name for name, g in found if g is not None and not _stored(g).isfinite().all()]
 
@@ -186,9 +186,9 @@ class GradScaler:
             self._state = self._state.checked(id(optimizer), found)
             self._in_use.append(optimizer)
         overflow = self._state.progress(id(optimizer)).found.is_skip
-        own = getattr(optimizer, "grad_scale", None)  # a further divisor, which the loop has set
+        divisor = getattr(optimizer, "grad_scale", None)  # a further one, which the loop has set
         scale = _as_tensor(self._state.scale, self._device)
-        optimizer.grad_scale = scale * (1 if own is None else own) if is_scaled else own
+        optimizer.grad_scale = scale * (1 if divisor is None else divisor) if is_scaled else divisor
         optimizer.found_inf = _as_tensor(overflow, self._device)
         unstarted = _without_velocity(optimizer) if overflow and self._state.guarded else []
         try:
@@ -211,7 +211,7 @@ class GradScaler:
         found = _check_and_multiply(gradients, factor)
         return Found.UNSAFE if is_unsafe and found is Found.FINITE else found
 
-    def _plight(self) -> str:
+    def _about_skips(self) -> str:
         total, consecutive = self._state.skips
         return (
             f"{consecutive} steps in a row were skipped, {total} in all, and the scale is "
@@ -240,7 +240,7 @@ def _as_tensor(value: float, device: str | torch.device) -> torch.Tensor:
 
 
 def _loosely_held(optimizer: object) -> Callable[[], object]:
-    """Weakly where that can be, so that a dropped model is not kept alive."""
+    """Holds it weakly where that can be, so that a dropped model is not kept alive."""
     try:
         return weakref.ref(optimizer)
     except TypeError:
@@ -256,7 +256,7 @@ def _without_velocity(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _stored(gradient: torch.Tensor) -> torch.Tensor:
-    """A view of its values: a sparse gradient's duplicates are not summed."""
+    """Returns a view of its values. A sparse gradient's duplicates are not summed."""
     return (gradient._values() if gradient.is_sparse else gradient).detach()
 
 
@@ -271,7 +271,7 @@ def _gradients(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _check_and_multiply(gradients: list[torch.Tensor], factor: float) -> Found:
-    """One at a time, so a gradient that is listed twice is checked again once multiplied."""
+    """Takes them in turn, so one that is listed twice is checked again once multiplied."""
     if any(gradient.is_cuda and gradient.dtype == torch.bfloat16 for gradient in gradients):
         raise NotImplementedError("CUDA cannot unscale bfloat16 gradients. Use float32 parameters.")
     found = Found.FINITE if gradients else Found.NOTHING

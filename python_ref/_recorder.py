@@ -1,4 +1,4 @@
-"""`Recorder`: writes a trace of a training run, for `amp-parity compare`. See docs/traces.md."""
+"""`Recorder` writes a trace of a training run, for `amp-parity compare`."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack

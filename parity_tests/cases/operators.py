@@ -6,7 +6,7 @@ from typing import Literal
 from parity_tests.cases.case import Case, case
 from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.operands import OperandDtype, in_dtypes
-from parity_tests.protocol.operator_samples import NEVER_RUN, SAMPLES
+from parity_tests.protocol.operator_samples import SAMPLES
 from parity_tests.protocol.ops import Device, Enter, Exit, Op, RunOperator
 from python_ref.state.operators import Rule, rules
 
@@ -24,7 +24,7 @@ def _calls(operators: Iterable[str], device: Device) -> Iterator[Op]:
     low: Literal["float16", "bfloat16"]
     for low in ("float16", "bfloat16"):
         yield Enter(device, low)
-        for operator in (name for name in operators if name not in NEVER_RUN):
+        for operator in (name for name in operators if name in SAMPLES):
             dtypes: list[OperandDtype] = ["float32", low]
             if rules(device).get(operator) is Rule.WIDEST:  # which refuses the other low precision
                 dtypes = ["float32", "float16", "bfloat16"]

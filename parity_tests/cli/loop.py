@@ -24,7 +24,4 @@ def loop(
     """Check a training loop: the scale changes nothing, and an overflow leaves no trace."""
     reports = Reports("loop", json=json)
     require_safe(reports.outputs)
-    report = check_in_a_child(function, timeout)
-    print(report.text())
-    reports.write(json=report.as_json)
-    return report.exit_status
+    return reports.deliver(check_in_a_child(function, timeout))

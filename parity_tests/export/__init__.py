@@ -1,1 +1,1 @@
-"""A user's own model: loading it, and writing it out for Java."""
+"""`export` loads a user's model, and writes it out for Java."""

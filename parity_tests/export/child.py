@@ -12,29 +12,29 @@ from safetensors.torch import save_file
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers
-from parity_tests.export.export import export
+from parity_tests.export.model_file import export
 from parity_tests.processes.channel import Channel
 from parity_tests.processes.user_code import users_code
 from python_ref.checkpoint import CheckpointError
 
 
 class Source:
-    """In a process of its own, so that neither export nor a loader disturbs a side that trains."""
+    """It has a process to itself, so that neither export nor a loader disturbs `train`."""
 
     def start(self, target: str, seed: int, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._own = function.load(target, seed)
+        self._setup = function.load(target, seed)
         self._batches = self._epochs()
 
     def optimizer(self) -> dict[str, Any]:
-        return optimizers.describe(self._own)
+        return optimizers.describe(self._setup)
 
     def export(self, file: str, precision: str) -> list[str]:
-        return export(self._own.model, self._ahead(2), precision, Path(file))
+        return export(self._setup.model, self._ahead(2), precision, Path(file))
 
     def count(self, most: int) -> int:
-        """The batches of one pass."""
-        batches = self._own.batches
+        """Returns the number of batches in one pass."""
+        batches = self._setup.batches
         try:
             return min(len(batches), most)  # type: ignore[arg-type]
         except TypeError:
@@ -58,9 +58,9 @@ class Source:
         return first
 
     def _epochs(self) -> Iterator[list[torch.Tensor]]:
-        """Until a pass is empty, as the second over a generator is."""
+        """Yields batches until a pass is empty, as the second over a generator is."""
         with users_code("Reading the batches"):
-            while (first := next(epoch := iter(self._own.batches), None)) is not None:
+            while (first := next(epoch := iter(self._setup.batches), None)) is not None:
                 yield from map(function.tensors_of, chain([first], epoch))
 
 

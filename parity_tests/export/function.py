@@ -1,9 +1,8 @@
-"""What a user's MODULE:FUNCTION gives."""
+"""This calls a user's MODULE:FUNCTION, and checks what it returns."""
 
 import random
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -15,15 +14,14 @@ from parity_tests.processes.user_code import load_function, users_code
 _CONTRACT = "FUNCTION() returns (model, optimizer, batches), and may add a scheduler."
 
 
-@dataclass(frozen=True)
-class Own:
+class Setup(NamedTuple):
     model: nn.Module
     optimizer: Any
     batches: Iterable[Any]
     scheduler: Any = None
 
 
-def load(target: str, seed: int) -> Own:
+def load(target: str, seed: int) -> Setup:
     random.seed(seed)
     numpy.random.seed(seed)
     torch.manual_seed(seed)
@@ -31,13 +29,13 @@ def load(target: str, seed: int) -> Own:
         given = load_function(target)()
     if not isinstance(given, tuple | list) or len(given) not in (3, 4):
         raise CouldNotRun(f"{target} returned a {type(given).__name__}. {_CONTRACT}")
-    own = Own(*given)
-    if not isinstance(own.model, nn.Module) or not hasattr(own.batches, "__iter__"):
+    setup = Setup(*given)
+    if not isinstance(setup.model, nn.Module) or not hasattr(setup.batches, "__iter__"):
         kinds = ", ".join(type(part).__name__ for part in given)
         raise CouldNotRun(f"{target} returned ({kinds}). {_CONTRACT}")
-    if not own.model.training:  # or else parts of it are in evaluation mode on purpose
-        own.model.train()
-    return own
+    if not setup.model.training:  # or else parts of it are in evaluation mode on purpose
+        setup.model.train()
+    return setup
 
 
 def tensors_of(batch: object) -> list[Tensor]:
@@ -51,6 +49,6 @@ def tensors_of(batch: object) -> list[Tensor]:
 
 
 def outputs_of(result: object) -> list[Tensor]:
-    """The loss comes first."""
+    """Returns the tensors in a result. Of a model's, the first is the loss."""
     leaves = torch.utils._pytree.tree_leaves(result)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

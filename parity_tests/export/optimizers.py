@@ -1,11 +1,11 @@
-"""A user's optimizer in Java's terms."""
+"""This describes a user's optimizer in Java's terms."""
 
 from typing import Any
 
 import torch
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.export.function import Own
+from parity_tests.export.function import Setup
 
 _KINDS = {
     torch.optim.Adam: "Adam",
@@ -25,25 +25,26 @@ _DTYPES = {
 }
 
 
-def describe(own: Own) -> dict[str, Any]:
-    optimizer, name = own.optimizer, type(own.optimizer).__name__
+def describe(setup: Setup) -> dict[str, Any]:
+    optimizer, name = setup.optimizer, type(setup.optimizer).__name__
     if type(optimizer) not in _KINDS:
         raise CouldNotRun(f"Java has no optimizer {name}. Use torch's Adam, AdamW, SGD or RMSprop.")
     kind, groups = _KINDS[type(optimizer)], optimizer.param_groups
     fused = {bool(group.get("fused")) for group in groups}
     lacking = [key for key in _NOT_IN_JAVA for group in groups if group.get(key)]
-    lacking += ["fused"] * (len(fused) > 1 or (True in fused and kind != "Adam"))
+    if len(fused) > 1 or (True in fused and kind != "Adam"):
+        lacking.append("fused")
     tensors = (key for key in ("lr", *_OPTIONS) for g in groups if torch.is_tensor(g.get(key)))
     lacking += [f"tensor as its {key}" for key in tensors]
     if lacking:
         raise CouldNotRun(f"Java's {name} has no {lacking[0]}. Make the optimizer without it.")
     if any(optimizer.state.values()):
         raise CouldNotRun("The optimizer has state already. Return a new one, and use --resume.")
-    if isinstance(own.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+    if isinstance(setup.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
         raise CouldNotRun(
             "ReduceLROnPlateau needs a metric. Use a scheduler whose step() takes none."
         )
-    names = {parameter: name for name, parameter in own.model.named_parameters()}
+    names = {parameter: name for name, parameter in setup.model.named_parameters()}
     if any(parameter not in names for group in groups for parameter in group["params"]):
         raise CouldNotRun(
             "The optimizer has a parameter that the model has not. Put it in the model."

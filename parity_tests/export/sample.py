@@ -1,4 +1,4 @@
-"""A small language model with the traits that make export hard. It is given as a user's is."""
+"""This small language model has the traits that make export hard. It is given as a user's is."""
 
 import torch
 from torch import Tensor, nn

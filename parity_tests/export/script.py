@@ -1,8 +1,8 @@
-"""Writes a graph of `torch.export` as TorchScript source, which libtorch alone can compile.
+"""This writes a graph of `torch.export` as TorchScript source, which libtorch alone can compile.
 
 TorchScript cannot open a region or switch gradients off. So the graph is cut into functions at
-those points, and a plan says under which flags each runs. Each takes the weights `w`, and a list
-`t` that holds the inputs and whatever a later function needs.
+those points, and an outline says under which flags each runs. Each takes the weights `w`, and a
+list `t` that holds the inputs and whatever a later function needs.
 """
 
 import json
@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 
 from parity_tests.errors import CouldNotRun
 
-Plan = list[dict[str, Any]]
+Outline = list[dict[str, Any]]
 SIGNATURE = "(w: List[Tensor], t: List[Tensor])"
 
 # libtorch's numbers for them.
@@ -70,11 +70,11 @@ class _Value:
 
 class Script:
     def __init__(self, name: str, graph: GraphModule, arguments: Sequence[str], inputs: int):
-        """`arguments` has the text of each of the graph's own, such as `w[3]` or `t[0]`."""
+        """`arguments` has the text of each of the graph's, such as `w[3]` or `t[0]`."""
         self._name, self._slots, self._variables = name, inputs, 0
         self._functions: list[_Function] = []
-        self.plan: Plan = []
-        results = self._inline(graph, list(map(_Value, arguments)), self.plan)
+        self.outline: Outline = []
+        results = self._inline(graph, list(map(_Value, arguments)), self.outline)
         tensors = [r for r in results if isinstance(r, _Value) and r.kind is torch.Tensor]
         self._last_line = f"return [{', '.join(map(self._text, tensors))}]"
         self._functions[0].lines[:0] = ["t.append(t[0])"] * (self._slots - inputs)
@@ -85,12 +85,12 @@ class Script:
             yield f"def {function.name}{SIGNATURE} -> List[Tensor]:"
             yield from (f"  {line}" for line in (*function.lines, end))
 
-    def _begin(self, plan: Plan) -> None:
+    def _begin(self, outline: Outline) -> None:
         self._functions.append(_Function(f"{self._name}_{len(self._functions)}"))
-        plan.append({"function": self._functions[-1].name})
+        outline.append({"function": self._functions[-1].name})
 
-    def _inline(self, graph: GraphModule, arguments: Sequence[Any], plan: Plan) -> Any:
-        self._begin(plan)
+    def _inline(self, graph: GraphModule, arguments: Sequence[Any], outline: Outline) -> Any:
+        self._begin(outline)
         values: dict[Node, Any] = {}
         for node in graph.graph.nodes:
             args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -101,22 +101,20 @@ class Script:
             elif node.op == "get_attr":
                 values[node] = getattr(graph, node.target)
             else:
-                values[node] = self._call(node, args, kwargs, plan)
+                values[node] = self._call(node, args, kwargs, outline)
         return values[graph.graph.output_node()]
 
-    def _call(self, node: Node, args: Any, kwargs: Any, plan: Plan) -> Any:
+    def _call(self, node: Node, args: Any, kwargs: Any, outline: Outline) -> Any:
         target, name = node.target, getattr(node.target, "__name__", str(node.target))
         if name == "wrap_with_autocast":
             device, dtype, enabled, cache, *rest = args
-            flags = {
-                "device": device,
-                "dtype": CODES.get(dtype),
-                "enabled": enabled,
-                "cache": cache,
-            }
-            return self._wrapped({"autocast": flags}, rest, plan)
+            code = CODES.get(dtype)
+            flags = {"device": device, "dtype": code, "enabled": enabled, "cache": cache}
+            return self._wrapped({"autocast": flags}, rest, outline)
         if name == "wrap_with_set_grad_enabled":
-            return self._wrapped({"gradients": args[0]}, args[1:], plan)
+            return self._wrapped({"gradients": args[0]}, args[1:], outline)
+        if name.partition(".")[0] in _ONLY_FOR_COMPILERS:
+            return None
         if target is operator.getitem and not isinstance(args[0], _Value):
             return args[0][args[1]]
         try:
@@ -133,17 +131,15 @@ class Script:
             ) from None
         return self._assigned(text, node.meta.get("val"))
 
-    def _wrapped(self, flags: dict[str, Any], args: Sequence[Any], plan: Plan) -> Any:
-        body: Plan = []
-        plan.append(flags | {"body": body})
+    def _wrapped(self, flags: dict[str, Any], args: Sequence[Any], outline: Outline) -> Any:
+        body: Outline = []
+        outline.append(flags | {"body": body})
         results = self._inline(args[0], args[1:], body)
-        self._begin(plan)
+        self._begin(outline)
         return results
 
     def _operator(self, target: Any, args: Any, kwargs: Any) -> str:
         name = target.overloadpacket.__name__
-        if name in _ONLY_FOR_COMPILERS:
-            return ""
         types = {argument.name: argument.type for argument in target._schema.arguments}
         texts = [self._typed(arg, kind) for arg, kind in zip(args, types.values(), strict=False)]
         texts += (f"{key}={self._typed(arg, types[key])}" for key, arg in kwargs.items())
@@ -157,18 +153,16 @@ class Script:
     def _typed(self, value: Any, kind: Any) -> str:
         kind = kind.getElementType() if isinstance(kind, torch.OptionalType) else kind
         if isinstance(value, list | tuple) and (not value or "Optional" in kind.annotation_str):
-            variable = self._variable()
-            self._functions[-1].lines.append(
-                f"{variable}: {kind.annotation_str} = {self._text(value)}"
-            )
+            variable, text = self._variable(), self._text(value)
+            self._functions[-1].lines.append(f"{variable}: {kind.annotation_str} = {text}")
             return variable
         is_float = isinstance(kind, torch.FloatType) and value is not None
         return f"float({self._text(value)})" if is_float else self._text(value)
 
     def _assigned(self, text: str, example: object) -> _Value | None:
         here = self._functions[-1]
-        if not text or example is None:
-            here.lines += [text] * bool(text)
+        if example is None:
+            here.lines.append(text)
             return None
         kind = torch.Tensor if isinstance(example, torch.Tensor) else type(example)
         if kind in _NUMBERS:

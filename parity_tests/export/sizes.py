@@ -1,4 +1,4 @@
-"""The inputs that an exported graph is right for. Export may have followed a branch on a size."""
+"""An exported graph is right only for some inputs, since export may have branched on a size."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class Sizes:
         )
 
     def shortened(self, batch: Sequence[torch.Tensor], *, to_one_row: bool) -> list[torch.Tensor]:
-        """With every free size one smaller, or with only the first row."""
+        """Returns the batch with every free size one smaller, or with only its first row."""
         shortened = list(batch)
         for index, dimension, size in self._sizes():
             symbol, length = _expression(size), batch[index].shape[dimension]
@@ -42,7 +42,7 @@ class Sizes:
         return [tensor.contiguous() for tensor in shortened]
 
     def source(self, name: str, weights: Sequence[torch.Tensor]) -> Iterator[str]:
-        """A function that says why it refuses the inputs, or else nothing."""
+        """Yields the lines of a function that returns why it refuses the inputs, or else ""."""
         yield f"def {name}{SIGNATURE} -> str:"
         yield from _requirement(
             f"[weight.dtype for weight in w] == {[CODES[weight.dtype] for weight in weights]}",
@@ -74,7 +74,8 @@ class Sizes:
         for symbol in self._places:
             bounds = self._environment.var_to_range[symbol]
             yield sympy.Ge(symbol, max(bounds.lower, 2), evaluate=False)
-            yield from [sympy.Le(symbol, bounds.upper)] if bounds.upper < 2**62 else []
+            if bounds.upper < 2**62:
+                yield sympy.Le(symbol, bounds.upper)
         for guard in self._environment.guards if self._places else ():
             condition = self._environment.replace(guard.expr)
             if condition.free_symbols and condition.free_symbols <= self._places.keys():

@@ -1,4 +1,4 @@
-"""Runs a script as Java will, beside the eager model, and says where their bits part."""
+"""This runs a script as Java will, beside the eager model, and says where their bits part."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -10,7 +10,7 @@ from torch.jit._fuser import optimized_execution
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from parity_tests.export.function import outputs_of
-from parity_tests.export.script import CODES, Plan
+from parity_tests.export.script import CODES, Outline
 from parity_tests.export.weights import Weights
 from python_ref._digest import digest
 
@@ -28,18 +28,20 @@ class Compiled:
         with optimized_execution(False):
             return getattr(self._unit, name)(weights, slots)
 
-    def follow(self, plan: Plan, weights: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        # Only a list of TorchScript's own is handed over by reference.
-        return self._follow(plan, weights, torch._C.ScriptList(list(inputs)))
+    def run(
+        self, outline: Outline, weights: list[Tensor], inputs: Sequence[Tensor]
+    ) -> list[Tensor]:
+        # Only a ScriptList is handed over by reference.
+        return self._run(outline, weights, torch._C.ScriptList(list(inputs)))
 
-    def _follow(self, plan: Plan, weights: list[Tensor], slots: Any) -> list[Tensor]:
+    def _run(self, outline: Outline, weights: list[Tensor], slots: Any) -> list[Tensor]:
         results = []
-        for part in plan:
+        for part in outline:
             if "function" in part:
                 results = self.call(part["function"], weights, slots)
             else:
                 with _flags_of(part):
-                    self._follow(part["body"], weights, slots)
+                    self._run(part["body"], weights, slots)
         return results
 
 
@@ -51,7 +53,7 @@ def _flags_of(part: dict[str, Any]) -> AbstractContextManager[object]:
 
 
 class Trial:
-    """One batch. Both sides start from the model's present weights, and from one random state."""
+    """It tries one batch. Both sides start from the present weights, and from one random state."""
 
     def __init__(self, model: nn.Module, weights: Weights, region: Region, batch: list[Tensor]):
         self._model, self._weights, self._region, self._batch = model, weights, region, batch
@@ -60,9 +62,9 @@ class Trial:
         model.zero_grad()
         self._expected = dict(self._results(self._eager, weights.present))
 
-    def difference(self, compiled: Compiled, plan: Plan) -> str | None:
+    def difference(self, compiled: Compiled, outline: Outline) -> str | None:
         def scripted(*inputs: Tensor) -> list[Tensor]:
-            return compiled.follow(plan, self._start, inputs)
+            return compiled.run(outline, self._start, inputs)
 
         got = dict(self._results(scripted, lambda: iter(self._start)))
         differing = [
@@ -71,7 +73,7 @@ class Trial:
         if not differing:
             return None
         self._start = [_copy(tensor) for tensor in self._weights.present()]
-        cause = self._first_unmatched(scripted) or self._own_backward()
+        cause = self._first_unmatched(scripted) or self._custom_backward()
         return f"{differing[0]} differs{f', from {cause} on' if cause else ''}"
 
     def _eager(self, *inputs: Tensor) -> list[Tensor]:
@@ -98,7 +100,7 @@ class Trial:
         yield "the random state", _text(torch.get_rng_state())
 
     def _first_unmatched(self, scripted: Callable[..., list[Tensor]]) -> str | None:
-        """The first operator of the eager model whose result the script never computes."""
+        """Names the first operator of the eager model whose result the script never computes."""
         with _Operators() as in_script:
             self._forward(scripted)
         with _Operators() as eager, ExitStack() as hooks:
@@ -109,7 +111,7 @@ class Trial:
             self._forward(self._eager)
         return next((at for text, at in eager.seen.items() if text not in in_script.seen), None)
 
-    def _own_backward(self) -> str | None:
+    def _custom_backward(self) -> str | None:
         """Export keeps only the forward pass of a custom autograd function."""
         nodes = [tensor.grad_fn for tensor in self._forward(self._eager)[:1]]
         seen = set(nodes)
@@ -122,7 +124,7 @@ class Trial:
 
 
 class _Operators(TorchDispatchMode):
-    """Where each floating-point result was first computed."""
+    """It notes where each floating-point result was first computed."""
 
     def __init__(self) -> None:
         super().__init__()

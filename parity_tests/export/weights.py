@@ -1,4 +1,4 @@
-"""All the tensors that a model holds, each once, in the order in which a script's `w` has them."""
+"""These are all the tensors of a model, each once, in the order of a script's `w`."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

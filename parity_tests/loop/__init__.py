@@ -1,4 +1,1 @@
-"""`amp-parity loop` and `check_loop`: a user's training loop, run several times and held to laws.
-
-Only `report` and `command` may be imported where torch must not be.
-"""
+"""`loop` and `check_loop` run a training loop several times, and hold it to the laws."""

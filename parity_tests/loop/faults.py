@@ -1,11 +1,11 @@
-"""What can be wrong with a loop: the law that it breaks, and the fix."""
+"""These are the faults that a loop can have, each with the law that it breaks and the fix."""
 
 import traceback
 from pathlib import Path
 from typing import Self
 
+from parity_tests.loop.recording import Line, Recording
 from parity_tests.loop.report import Fault
-from parity_tests.loop.trace import Line, Trace
 
 _OURS = f"{Path(__file__).parents[1]}/"
 SCALE = "The scale changes nothing"
@@ -105,14 +105,14 @@ class NotShown(Exception):
     """A law could not be tried. The message names the cause and the fix."""
 
     @classmethod
-    def of(cls, crashed: Trace) -> Self:
-        """One line, then the traceback without our own frames."""
+    def of(cls, crashed: Recording) -> Self:
+        """Its message is one line, and then the traceback without our frames."""
         assert crashed.error
         whole = traceback.TracebackException.from_exception(crashed.error)
         whole.stack[:] = (frame for frame in whole.stack if not frame.filename.startswith(_OURS))
         what = next(whole.format_exception_only()).splitlines()[0]
-        lines = [f"the loop raised {what} (in the run {crashed.plan})\n", *whole.format()]
-        if crashed.plan.overflow:
+        lines = [f"the loop raised {what} (in the run {crashed.conditions})\n", *whole.format()]
+        if crashed.conditions.overflow:
             lines.append(
                 "Overflows are normal in float16, so a loop must go on after one. If it clips "
                 "gradients, pass error_if_nonfinite=False."

@@ -1,31 +1,32 @@
-"""An overflow in the backward pass of one step, and what that step then changes."""
+"""This makes the backward pass of one step overflow, and notes what that step then changes."""
 
 import math
+from contextlib import ExitStack
 from functools import partial
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
+from parity_tests.loop.recording import Overflow, RecordedStep, Slot
 from parity_tests.loop.tensors import Weights
-from parity_tests.loop.trace import Overflow, Step, Tensor
 
 
 class Injection:
-    def __init__(self, overflow: Overflow, step: Step, weights: Weights) -> None:
+    def __init__(self, overflow: Overflow, step: RecordedStep, weights: Weights) -> None:
         self.reached: set[int] = set()  # the weights that backward got to
         self._overflow, self._step, self._weights = overflow, step, weights
-        self._hooks: list[RemovableHandle] = []
+        self.hooks = ExitStack()
         self._before, self._rates = weights.with_state(), weights.rates()
-        self._at_next_forward: list[Tensor] | None = None
+        self._at_next_forward: list[Slot] | None = None
 
     def spoil(self, losses: list[torch.Tensor], weights: frozenset[int]) -> None:
         """The scaled loss itself stays finite, as it does in a real overflow."""
         if len(self._step.scalings) > self._overflow.losses:
             return
-        self._hooks += (loss.register_hook(self._at_loss) for loss in losses)
+        for loss in losses:
+            self.hooks.enter_context(loss.register_hook(self._at_loss))
         for weight in weights:
             hook = partial(self._at_weight, weight)
-            self._hooks.append(self._weights.tensors[weight].register_hook(hook))
+            self.hooks.enter_context(self._weights.tensors[weight].register_hook(hook))
 
     def after_step_or_update(self) -> None:
         self._step.changed, self._at_next_forward = self._changed(), None
@@ -36,19 +37,15 @@ class Injection:
 
     def end(self) -> None:
         """Forward may itself change a weight, and an evaluation may swap in others for a while."""
-        self.remove_hooks()
+        self.hooks.close()
         self.before_forward()
         lasting = set(self._changed())
         self._step.changed_later = [t for t in self._at_next_forward or () if t in lasting]
         if self._rates != self._weights.rates()[: len(self._rates)]:
             self._step.schedulers.append(None)
 
-    def remove_hooks(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _changed(self) -> list[Tensor]:
-        """New state does not count: a fused optimizer makes its own even for a step it skips."""
+    def _changed(self) -> list[Slot]:
+        """New state does not count: a fused optimizer makes some even for a step it skips."""
         now = self._weights.with_state()
         return [key[1] for key, before in self._before.items() if now.get(key) != before]
 

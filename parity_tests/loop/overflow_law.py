@@ -1,29 +1,35 @@
 """An overflow leaves no trace: no weight or optimizer state changes, and the scale backs off."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from parity_tests.loop import scale_law
 from parity_tests.loop.faults import NotShown, fault
+from parity_tests.loop.recording import (
+    MOST_OVERFLOWS,
+    Conditions,
+    Overflow,
+    RecordedStep,
+    Recording,
+    Rerun,
+)
 from parity_tests.loop.report import Fault
-from parity_tests.loop.trace import MOST_OVERFLOWS, Overflow, Plan, Run, Step, Trace
 
-_SCALE = 3 * 2.0**14  # nobody's own, so that a scale that is set anew cannot pass for a kept one
+_SCALE = 3 * 2.0**14  # an unusual one, so that a scale that is set anew cannot pass for a kept one
 _LONG_WATCH = 1000  # steps, to see an epoch end
 _SHORT_WATCH = MOST_OVERFLOWS + 4
 
 
-def check(run: Run, clean: Trace, *, compare_backoffs: bool) -> Fault | list[Trace]:
-    """The fault, or the runs that showed none. `clean` is a run with no overflow."""
-    trials: list[Trace] = []
+def check(run: Rerun, clean: Recording, *, compare_backoffs: bool) -> Fault | list[Recording]:
+    """Returns the fault, or the runs that showed none. `clean` is a run with no overflow."""
+    trials: list[Recording] = []
     kinds = _steps_by_kind(clean)
     for steps in kinds:
-        trial = run(_plan(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
+        trial = run(_overflow_at(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
         if found := _fault_in(trial, clean) or _change_after_update(run, trial, steps[1:]):
             return found
-        plan = _plan(steps[0], _SHORT_WATCH, without_nan=True)
+        conditions = _overflow_at(steps[0], _SHORT_WATCH, without_nan=True)
         # With another backoff, the scale must still change nothing.
-        twin = run(replace(plan, backoff=0.125))
+        twin = run(conditions._replace(backoff=0.125))
         if found := _fault_in(twin, clean):
             return found
         if compare_backoffs and (difference := scale_law.first_difference(trial, twin)):
@@ -36,14 +42,14 @@ def check(run: Run, clean: Trace, *, compare_backoffs: bool) -> Fault | list[Tra
             "for more steps, and go on after one that is skipped."
         )
     for overflow in _further_overflows(max(kinds, key=len)):
-        trial = run(Plan(overflow.step, _SCALE, overflow=overflow))
-        if found := _first_trace(trial):
+        trial = run(Conditions(overflow.step, _SCALE, overflow=overflow))
+        if found := _first_trace_left(trial):
             return found
         trials += [trial] if injected(trial) else []
     return trials
 
 
-def _further_overflows(steps: list[Step]) -> Iterator[Overflow]:
+def _further_overflows(steps: list[RecordedStep]) -> Iterator[Overflow]:
     """A loop may hide only those that come after a warm-up, or before a step's last batch."""
     first, last = steps[0], steps[-1]
     if last is not first:
@@ -53,25 +59,25 @@ def _further_overflows(steps: list[Step]) -> Iterator[Overflow]:
         yield Overflow(first.number, losses=1)
 
 
-def injected(trial: Trace) -> list[Step]:
+def injected(trial: Recording) -> list[RecordedStep]:
     return [step for step in trial.steps if step.is_injected]
 
 
-def _steps_after(trial: Trace) -> list[Step]:
+def _steps_after(trial: Recording) -> list[RecordedStep]:
     return trial.steps[injected(trial)[-1].number :]
 
 
-def _plan(step: Step, watch: int, *, without_nan: bool = False) -> Plan:
+def _overflow_at(step: RecordedStep, watch: int, *, without_nan: bool = False) -> Conditions:
     overflow = Overflow(step.number, len(step.scalings), without_nan)
-    return Plan(max(watch, step.number + _SHORT_WATCH), _SCALE, overflow=overflow)
+    return Conditions(max(watch, step.number + _SHORT_WATCH), _SCALE, overflow=overflow)
 
 
-def _steps_by_kind(clean: Trace) -> list[list[Step]]:
-    """Steps that other lines take, as at the end of an epoch, need an overflow of their own.
+def _steps_by_kind(clean: Recording) -> list[list[RecordedStep]]:
+    """Steps that other lines take, as at the end of an epoch, need a separate overflow.
 
     The first of a kind is passed over where it can be, since it has no optimizer state to change.
     """
-    kinds: dict[object, list[Step]] = {}
+    kinds: dict[object, list[RecordedStep]] = {}
     for step in clean.steps:
         if step.trains or step.non_finite:
             calls = (step.scalings, step.inspections, step.direct_steps, step.updates)
@@ -82,29 +88,29 @@ def _steps_by_kind(clean: Trace) -> list[list[Step]]:
     return [steps[1:] or steps for steps in kinds.values()]
 
 
-def _fault_in(trial: Trace, clean: Trace) -> Fault | None:
-    assert trial.plan.overflow
-    if found := _first_trace(trial):
+def _fault_in(trial: Recording, clean: Recording) -> Fault | None:
+    assert trial.conditions.overflow
+    if found := _first_trace_left(trial):
         return found
     if not any(step.overflowed for step in injected(trial)):
         raise NotShown(
-            f"the overflow injected at step {trial.plan.overflow.step} reached no optimizer. "
+            f"the overflow injected at step {trial.conditions.overflow.step} reached no optimizer. "
             "Call backward() on what scaler.scale() returns, and take the same steps in every run."
         )
     return _no_backoff(trial) or _forgotten_backoff(trial) or _lingering(trial, clean)
 
 
-def _first_trace(trial: Trace) -> Fault | None:
+def _first_trace_left(trial: Recording) -> Fault | None:
     for step in injected(trial):
-        if found := _trace_of(step, trial):
+        if found := _trace_left_by(step, trial):
             return found
     if trial.error:
         raise NotShown.of(trial)
     return None
 
 
-def _trace_of(step: Step, trial: Trace) -> Fault | None:
-    """An optimizer with a loss of its own, which is never scaled, is free to move."""
+def _trace_left_by(step: RecordedStep, trial: Recording) -> Fault | None:
+    """An optimizer with a separate loss, which is never scaled, is free to move."""
     number, at = step.number, f"With an overflow at step {step.number}"
     held = _held(step) | set(step.non_finite)
     changed = [tensor for tensor in step.changed if tensor[0] in held]
@@ -125,26 +131,28 @@ def _trace_of(step: Step, trial: Trace) -> Fault | None:
     return None
 
 
-def _held(step: Step) -> set[int]:
+def _held(step: RecordedStep) -> set[int]:
     reached = (i for i in step.inspections if i.overflow or i.was_injected)
     return {weight for inspection in reached for weight in inspection.weights}
 
 
-def _change_after_update(run: Run, trial: Trace, others: list[Step]) -> Fault | None:
+def _change_after_update(run: Rerun, trial: Recording, others: list[RecordedStep]) -> Fault | None:
     """It must come with the next such step too. If not, it is an epoch's end, such as a reload."""
 
-    def changed(trace: Trace) -> list[str]:
-        steps = injected(trace)[:1]
-        return [trace.name(t) for step in steps for t in step.changed_later if t[0] in _held(step)]
+    def changed(recording: Recording) -> list[str]:
+        steps = injected(recording)[:1]
+        return [
+            recording.name(t) for step in steps for t in step.changed_later if t[0] in _held(step)
+        ]
 
-    if (names := changed(trial)) and others and changed(run(_plan(others[0], _SHORT_WATCH))):
+    if (names := changed(trial)) and others and changed(run(_overflow_at(others[0], _SHORT_WATCH))):
         number = injected(trial)[0].number
         seen = f"With an overflow at step {number}, {names[0]} changed after update()."
         return fault("skipped-step-changes-weights", number, seen, tensor=names[0])
     return None
 
 
-def _no_backoff(trial: Trace) -> Fault | None:
+def _no_backoff(trial: Recording) -> Fault | None:
     steps = injected(trial)
     for inspection in (i for i in steps[0].inspections if i.overflow):
         updates = [u for step in steps for u in step.updates if u.scaler == inspection.scaler]
@@ -162,21 +170,21 @@ def _no_backoff(trial: Trace) -> Fault | None:
     return None
 
 
-def _forgotten_backoff(trial: Trace) -> Fault | None:
-    """Only the scaler's own rule may raise the scale again."""
+def _forgotten_backoff(trial: Recording) -> Fault | None:
+    """Only the scaler's rule may raise the scale again."""
     first = injected(trial)[0]
     scales = {update.scaler: update.before for update in first.updates}
-    heirs = {inspection.scaler for inspection in first.inspections if inspection.overflow}
+    successors = {inspection.scaler for inspection in first.inspections if inspection.overflow}
     backed_off = f"The scale backed off after an overflow at step {first.number}"
     for step in trial.steps[first.number - 1 :]:
         if _has_gone_back(step, first, trial):
             break
         for scaling in step.scalings if step is not first else ():
             if scaling.scaler not in scales and _takes_over(step, scaling.scaler, first):
-                if scaling.scale not in (scales.get(heir) for heir in heirs):
+                if scaling.scale not in (scales.get(each) for each in successors):
                     seen = f"{backed_off}, but a new scaler starts over at step {step.number}."
                     return fault("scaler-is-made-anew", step.number, seen, line=scaling.line)
-                heirs.add(scaling.scaler)
+                successors.add(scaling.scaler)
             if scaling.scale > scales.setdefault(scaling.scaler, scaling.scale):
                 seen = f"{backed_off}, but was set to {scaling.scale:g} before step {step.number}."
                 return fault("scale-is-pinned", step.number, seen)
@@ -188,10 +196,10 @@ def _forgotten_backoff(trial: Trace) -> Fault | None:
     return None
 
 
-def _has_gone_back(step: Step, overflow: Step, trial: Trace) -> bool:
-    """To a checkpoint from before the overflow, whose scale is then the right one."""
+def _has_gone_back(step: RecordedStep, overflow: RecordedStep, trial: Recording) -> bool:
+    """A loop may go back to a checkpoint from before the overflow, and so to its scale."""
 
-    def weights(at: Step) -> list[bytes | None]:
+    def weights(at: RecordedStep) -> list[bytes | None]:
         return [at.before.get(weight) for weight in sorted(at.inspected)]
 
     earlier = trial.steps[: overflow.number]
@@ -201,15 +209,15 @@ def _has_gone_back(step: Step, overflow: Step, trial: Trace) -> bool:
     )
 
 
-def _takes_over(step: Step, scaler: int, overflow: Step) -> bool:
-    """Whether it trains mostly the same weights: by value, since a resumed model may be new too."""
+def _takes_over(step: RecordedStep, scaler: int, overflow: RecordedStep) -> bool:
+    """It does if it trains mostly the same weights. Values tell, since the model may be new too."""
     inspected = {w for i in step.inspections if i.scaler == scaler for w in i.weights}
     old = {step.before[weight] for weight in _held(overflow)}
     are_old = [step.before[weight] in old for weight in inspected & step.moved]
     return 2 * sum(are_old) > len(are_old)
 
 
-def _lingering(trial: Trace, clean: Trace) -> Fault | None:
+def _lingering(trial: Recording, clean: Recording) -> Fault | None:
     first = injected(trial)[0]
     at = f"After an overflow at step {first.number}"
     pairs = zip(_steps_after(trial), clean.steps[injected(trial)[-1].number :], strict=False)

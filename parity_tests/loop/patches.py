@@ -1,4 +1,4 @@
-"""What is done to torch while a user's training loop runs. All of it is undone afterwards."""
+"""This is what is done to torch while a user's loop runs. All of it is undone afterwards."""
 
 import random
 import sys
@@ -12,16 +12,18 @@ import numpy
 import torch
 from torch.jit._fuser import optimized_execution
 
+from python_ref._autocast import read_flags, write_flags
+
 _DEVICES = ("cpu", "cuda")
 _LIBRARIES = {"parity_tests", "python_ref", "torch", *sys.stdlib_module_names}
 
 
 class Patches(ExitStack):
-    """Undone on leaving. A patch that someone has kept a reference to then only calls through."""
+    """They are undone on leaving. One that someone has kept then only calls through."""
 
     def wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         """A call of `owner.name(...)` becomes `around(original, ...)`."""
-        original, own = getattr(owner, name), vars(owner).get(name)
+        original, defined = getattr(owner, name), vars(owner).get(name)
         is_active = True
 
         @wraps(original)
@@ -32,21 +34,23 @@ class Patches(ExitStack):
         def undo() -> None:
             nonlocal is_active
             is_active = False
-            delattr(owner, name) if own is None else setattr(owner, name, own)
+            delattr(owner, name) if defined is None else setattr(owner, name, defined)
 
         setattr(owner, name, patched)
 
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """Each run starts from the same state, and the caller gets their own back."""
+    """Each run starts from the same state, and the caller gets theirs back."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
         undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.enter_context(torch.enable_grad())
-        undo.enter_context(_autocast_restored())
+        # A loop that is stopped midway leaves open the regions that it entered by hand.
+        undo.callback(torch.clear_autocast_cache)
+        undo.callback(write_flags, read_flags(*_DEVICES))
         # A compiler would trace our patches, or keep one run's dtypes for the next.
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(optimized_execution(False))
@@ -55,23 +59,6 @@ def repeatable() -> Iterator[None]:
         torch.manual_seed(0)
         torch.set_num_threads(1)  # some kernels add in the order in which threads finish
         yield
-
-
-@contextmanager
-def _autocast_restored() -> Iterator[None]:
-    """A loop that is stopped midway leaves open the regions that it entered by hand."""
-    modes = {d: (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES}
-    depth, caches = autocast_depth(), torch.is_autocast_cache_enabled()
-    try:
-        yield
-    finally:
-        for device, (enabled, dtype) in modes.items():
-            torch.set_autocast_enabled(device, enabled)
-            torch.set_autocast_dtype(device, dtype)
-        for _ in range(autocast_depth() - depth):
-            torch.autocast_decrement_nesting()
-        torch.set_autocast_cache_enabled(caches)
-        torch.clear_autocast_cache()
 
 
 def keep_float32(patches: Patches) -> None:
@@ -100,23 +87,17 @@ def keep_float32(patches: Patches) -> None:
         patches.wrap(torch.Tensor, name, cast)
 
 
-def autocast_depth() -> int:
-    torch.autocast_increment_nesting()  # libtorch has no getter for it
-    return torch.autocast_decrement_nesting()
-
-
 def autocast_caches() -> bool:
     return torch.is_autocast_cache_enabled() and any(map(torch.is_autocast_enabled, _DEVICES))
 
 
 def users_line(outermost: FrameType) -> str | None:
-    """FILE:LINE of the innermost caller that is no library's, among those under `outermost`."""
+    """Returns FILE:LINE of the innermost caller under `outermost` that is not in a library."""
     frame: FrameType | None = sys._getframe()
     while frame and frame is not outermost:
         file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
         is_installed = "site-packages" in file or "dist-packages" in file
-        is_library = is_installed or module.partition(".")[0] in _LIBRARIES
-        if not is_library:
+        if not is_installed and module.partition(".")[0] not in _LIBRARIES:
             return f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return None

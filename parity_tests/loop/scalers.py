@@ -1,4 +1,4 @@
-"""The scalers of one run: their calls are reported, and their first scale is the plan's."""
+"""This reports the calls on the scalers of one run, and sets their first scale."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,18 +8,18 @@ from torch.amp.grad_scaler import GradScaler
 
 import python_ref
 from parity_tests.loop.patches import Patches
-from parity_tests.loop.trace import Plan
+from parity_tests.loop.recording import Conditions
 
-Listener = Callable[..., Any]  # takes the call to make, the scaler, and the call's arguments
+_REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
 
 
 class Scalers:
     """Methods are patched and not classes, so it does not matter how or when one was imported."""
 
-    def __init__(self, plan: Plan, patches: Patches, listeners: dict[str, Listener]) -> None:
+    def __init__(self, conditions: Conditions, patches: Patches, listener: object) -> None:
+        """The listener's `on_METHOD` gets the call to make, the scaler, and the arguments."""
         self.has_met_a_disabled_one = False
-        self._plan, self._patches = plan, patches
-        self._listeners = listeners | {"get_scale": self._get_scale}
+        self._conditions, self._patches, self._listener = conditions, patches, listener
         self._patched: set[type] = set()
         self._calls: set[str] = set()
         self._started: dict[int, Any] = {}  # by id, and kept alive so that it stays theirs
@@ -38,15 +38,19 @@ class Scalers:
         return list(self._started).index(id(scaler))
 
     def _get_scale(self, call: Callable[[], float], scaler: Any) -> float:
-        """A scale that this run has seen before comes from a checkpoint of its own, and stays."""
-        if self._plan.scale and id(scaler) not in self._started and call() not in self._scales:
+        """A scale that this run has seen before comes from one of its checkpoints, and stays."""
+        if (
+            self._conditions.scale
+            and id(scaler) not in self._started
+            and call() not in self._scales
+        ):
             state = scaler.state_dict()
             self._patches.callback(scaler.load_state_dict, state)  # it may outlive the run
             if isinstance(scaler, python_ref.GradScaler):  # its guard would end the run unjudged
                 self._patches.callback(scaler._set_guarded, scaler._set_guarded(False))
-            backoff = self._plan.backoff or state["backoff_factor"]
-            is_halved = self._plan.staggered and len(self._started) % 2
-            first = self._plan.scale / 2 if is_halved else self._plan.scale
+            backoff = self._conditions.backoff or state["backoff_factor"]
+            is_halved = self._conditions.staggered and len(self._started) % 2
+            first = self._conditions.scale / 2 if is_halved else self._conditions.scale
             scaler.load_state_dict(state | {"scale": first, "backoff_factor": backoff})
         self._scales.add(scale := call())
         return scale
@@ -58,7 +62,7 @@ class Scalers:
     def _patch(self, kind: type[Any]) -> None:
         if kind not in self._patched:
             self._patched.add(kind)
-            for method in self._listeners.keys() & vars(kind).keys():
+            for method in _REPORTED & vars(kind).keys():
                 self._patches.wrap(kind, method, partial(self._report, method))
             for subclass in kind.__subclasses__():
                 self._patch(subclass)
@@ -74,6 +78,8 @@ class Scalers:
             return call()
         self._calls.add(method)
         try:
-            return self._listeners[method](call, scaler, *args, **kwargs)
+            if method == "get_scale":
+                return self._get_scale(call, scaler)
+            return getattr(self._listener, f"on_{method}")(call, scaler, *args, **kwargs)
         finally:
             self._calls.remove(method)

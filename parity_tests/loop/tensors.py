@@ -1,4 +1,4 @@
-"""The weights, optimizer state and buffers of one run, and their names."""
+"""This keeps track of the weights, optimizer state and buffers of one run."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from parity_tests.loop.trace import Tensor
+from parity_tests.loop.recording import Slot
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Its values, whether it is sparse, sharded or not made yet."""
+    """Returns its values, whether it is sparse, sharded or not made yet."""
     if is_lazy(tensor) or tensor.is_meta:
         return torch.empty(0)
     tensor = tensor.detach()
@@ -36,7 +36,7 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 
 
 def graph_of(outputs: Iterable[torch.Tensor]) -> Iterator[Any]:
-    """Every node that backward would pass."""
+    """Yields every node that backward would pass."""
     waiting: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
     while waiting:
@@ -73,7 +73,7 @@ class Weights:
     def non_finite(self) -> list[int]:
         return [number for number, tensor in enumerate(self.tensors) if not is_finite(tensor)]
 
-    def with_state(self) -> dict[tuple[int, Tensor], list[bytes]]:
+    def with_state(self) -> dict[tuple[int, Slot], list[bytes]]:
         """Two optimizers may have state of one name for one weight, so the key says whose."""
         found = {(0, (number, "")): [value] for number, value in self.digests().items()}
         for owner, optimizer in self._optimizers.items():
@@ -96,7 +96,7 @@ class Weights:
 
 
 class Modules:
-    """Those that were called, since a loop that is stopped returns no model."""
+    """It keeps those that were called, since a loop that is stopped returns no model."""
 
     def __init__(self) -> None:
         self._called: dict[int, Module] = {}
@@ -157,7 +157,7 @@ def _prefixed(models: list[Module]) -> list[tuple[str, Module]]:
 
 
 def _buffers(model: Module) -> Iterator[tuple[tuple[int, str], str, torch.Tensor]]:
-    """Each with a key that outlives the tensor, which forward may replace, and its full name."""
+    """Yields each with its name, and with a key that stays if forward replaces the tensor."""
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             yield (id(module), name), f"{path}.{name}".lstrip("."), buffer

@@ -1,8 +1,7 @@
-"""Keeps what does not depend on a port's code: the drawn programs, and torch's answers."""
+"""This keeps what does not depend on a port's code: the drawn programs, and torch's answers."""
 
 import hashlib
 import os
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,9 +37,7 @@ class Cache:
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True)
             file = self._file(key)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
-                draft.write(_seal(file, value) + value)
-            Path(draft.name).replace(file)
+            file.write_bytes(_seal(file, value) + value)  # one that is half written fails its seal
 
     def trim(self) -> None:
         """Drops the oldest entries beyond the limit."""

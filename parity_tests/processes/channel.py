@@ -33,11 +33,12 @@ class Channel:
 
     def serve_calls(self, target: object, *refusals: type[Exception]) -> None:
         """Answers a `Job`'s calls. Of these errors, the runner shows only the message."""
+        refusals += (CouldNotRun,)
         for request in self._requests:
             method, *arguments = json.loads(request)
             try:
                 self.report(getattr(target, method)(*arguments))
-            except (CouldNotRun, *refusals) as refusal:
+            except refusals as refusal:
                 self.report(str(refusal), "refusal")
 
 

@@ -1,4 +1,4 @@
-"""The one way to start a process, so that it and all that it starts end when we do.
+"""This is the one way to start a process, so that it and all that it starts end when we do.
 
 That holds even if we get SIGKILL. A watchdog waits for the end of a pipe that only we hold, and
 then runs this file as a script.

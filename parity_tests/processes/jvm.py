@@ -1,4 +1,4 @@
-"""Starts a JVM inside one of our child processes."""
+"""This starts a JVM inside one of our child processes."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import jpype
 
 @contextmanager
 def java_class(name: str, options: Sequence[str]) -> Iterator[Any]:
-    """The class, in a new JVM. The first option is the JVM's library."""
+    """Gives the class, in a new JVM. The first option is the JVM's library."""
     jpype.startJVM(*options, convertStrings=True, interrupt=False)
     try:
         yield jpype.JClass(name)

@@ -1,4 +1,4 @@
-"""What a subject answers."""
+"""This is what a subject answers."""
 
 import msgspec
 
@@ -7,7 +7,7 @@ from parity_tests.protocol.ops import Dtype
 
 
 class Greeting(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The answer to `hello`."""
+    """This is the answer to `hello`."""
 
     protocol: int
     name: str
@@ -27,12 +27,12 @@ class Greeting(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def torch_version(self) -> str:
-        """That of the torch or libtorch that it runs on, if it runs on one."""
+        """This is that of the torch or libtorch that it runs on, if it runs on one."""
         return self.versions.get("torch", self.versions.get("libtorch", "")).partition("+")[0]
 
 
 class SavedState(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What the scaler would save. A disabled one saves nothing."""
+    """This is what the scaler would save. A disabled one saves nothing."""
 
     scale: float | None = None
     growth_factor: float | None = None
@@ -42,7 +42,7 @@ class SavedState(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Flags(msgspec.Struct, frozen=True):
-    """The current thread's autocast state."""
+    """This is the current thread's autocast state."""
 
     cpu_enabled: bool
     cpu_dtype: Dtype
@@ -53,7 +53,7 @@ class Flags(msgspec.Struct, frozen=True):
 
 
 class Output(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A tensor that a call returned."""
+    """This is a tensor that a call returned."""
 
     dtype: str
     values: list[float]
@@ -61,7 +61,7 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Observation(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The answer to every other request: how things stand after it, rejected or not."""
+    """This answers every other request, and says how things stand after it, rejected or not."""
 
     rejected: bool
     parameters: dict[str, list[float]] = {}

@@ -1,4 +1,4 @@
-"""The parts of the protocol that a port may offer. Each op says which it needs."""
+"""These are the parts of the protocol that a port may offer. Each op says which it needs."""
 
 from enum import StrEnum
 
@@ -44,7 +44,7 @@ SCHEDULE = "schedule"
 
 
 class Lack(StrEnum):
-    """What a scaler may lack, beside any feature."""
+    """A scaler may lack these, beside any feature."""
 
     UPDATE = "update"  # as a call of its own: its step does that too
     FACTORS = "factors"  # other than 2 and 0.5
@@ -61,4 +61,3 @@ WITH_AUTOCAST = frozenset({
     Feature.AUTOCAST, Feature.CUDA_REGIONS, Feature.PROBES, Feature.THREADS, Feature.OPERATORS,
     Feature.WRAPPED_CALLS,
 })  # fmt: skip
-WITH_EITHER = frozenset({Feature.REPEAT, Feature.SURROUNDINGS, Feature.MEMORY})

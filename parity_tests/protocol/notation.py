@@ -1,4 +1,4 @@
-"""Ops and values as a person reads them."""
+"""This writes ops and values as a person reads them."""
 
 import math
 import struct
@@ -21,7 +21,7 @@ _IN_PARTS = (
 
 
 def call(op: ops.Op) -> str:
-    """As a Python call, without the arguments that are at their defaults."""
+    """Writes it as a Python call, without the arguments that are at their defaults."""
     if isinstance(op, ops.Backward) and list(op.gradients) == [ops.PARAMETER]:
         return f"backward(gradients={_value(op.gradients[ops.PARAMETER])})"
     if isinstance(op, ops.RunOperator):
@@ -35,7 +35,7 @@ def call(op: ops.Op) -> str:
 
 
 def values_in(seen: Observation) -> dict[str, object]:
-    """All that is compared, by its path, such as `scale` or `gradients.p`."""
+    """Returns all that is compared, by its path, such as `scale` or `gradients.p`."""
     values: dict[str, object] = {field: getattr(seen, field) for field in _WHOLE}
     values["loss_changed"] = seen.loss_changed or None
     for field in _IN_PARTS:
@@ -47,7 +47,7 @@ def values_in(seen: Observation) -> dict[str, object]:
 
 
 def text_of(value: object) -> str:
-    """Equal only if the bits are: a float's text is exact, and the same for every NaN."""
+    """Two texts are equal only if the bits are, except that every NaN has the same text."""
     if not isinstance(value, list):
         return ABSENT if value is None else str(value)
     runs = ((text, len(list(run))) for text, run in groupby(map(str, value)))
@@ -55,7 +55,7 @@ def text_of(value: object) -> str:
 
 
 def with_bits(text: str) -> str:
-    """A float with its bits: those of a float32 if it is one, else those of a double."""
+    """Adds its bits to a float: those of a float32 if it is one, and else those of a double."""
     try:
         value = float(text)
     except ValueError:

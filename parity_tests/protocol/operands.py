@@ -1,4 +1,4 @@
-"""The arguments of a libtorch operator, as data."""
+"""These are the arguments of a libtorch operator, as data."""
 
 from collections.abc import Sequence
 from itertools import chain, repeat
@@ -10,7 +10,7 @@ OperandDtype = Literal["float16", "bfloat16", "float32", "int32", "int64"]
 
 
 class Operand(msgspec.Struct, frozen=True):
-    """A tensor. Only its dtype matters, and its values are just ones that the operator takes."""
+    """This is a tensor. Only its dtype matters, so any values that the operator takes will do."""
 
     shape: tuple[int, ...]
     dtype: OperandDtype = "float32"
@@ -31,7 +31,7 @@ def operands_in(arguments: Sequence[Argument]) -> list[Operand]:
 def in_dtypes(
     arguments: Sequence[Argument], first: OperandDtype, others: OperandDtype
 ) -> tuple[Argument, ...]:
-    """With the first float32 tensor in one dtype, and the others in another."""
+    """Gives the first float32 tensor one dtype, and the others another."""
     dtypes = chain([first], repeat(others))
 
     def cast(argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Arguments for each operator that autocast has a rule for, on any device, and for some others.
+"""These are arguments for each operator that has an autocast rule and can run, and some others.
 
 An operator has libtorch's name, with its overload. Later arguments are left at their defaults.
 """
@@ -47,22 +47,13 @@ SAMPLES: dict[str, tuple[Argument, ...]] = {
     "convolution": _CONVOLUTION,
     "_convolution.deprecated": (*_CONVOLUTION, False, False, False),
     "_convolution": (*_CONVOLUTION, False, False, False, False),
-    "cudnn_convolution": (_X2, _X2, _ZEROS, _ONES, _ONES, 1, *[False] * 3),
-    "cudnn_convolution_transpose": (_X2, _X2, _ZEROS, _ZEROS, _ONES, _ONES, 1, *[False] * 3),
     # Attention and recurrent layers
-    **_each("scaled_dot_product_attention _scaled_dot_product_flash_attention", _X2, _X2, _X2),
+    "scaled_dot_product_attention": (_X2, _X2, _X2),
     "_native_multi_head_attention": (_B, _B, _B, 2, 1, _t(6, 2), _t(6), _M, _V),
     **_each("rnn_relu_cell rnn_tanh_cell", _M, _M, _M, _M),
     "gru_cell": (_M, _M, _t(6, 2), _t(6, 2)), "lstm_cell": (_M, (_M, _M), _t(8, 2), _t(8, 2)),
-    "_thnn_fused_gru_cell": (_t(2, 6), _t(2, 6), _M),
-    "_thnn_fused_lstm_cell": (_t(2, 8), _t(2, 8), _M),
     "mkldnn_rnn_layer": (
         _B, _t(8, 2), _t(8, 2), _t(8), _t(8), _M, _M, False, (), 2, 2, 1, True, *[False] * 3,
-    ),
-    # Its rule would cast float32 weights with cuDNN itself, which fake tensors cannot do.
-    "_cudnn_rnn": (
-        _B, (Operand((2, 2), "float16"),) * 2, 2, None, _B, None, 0, 2, 0, 1, False, 0.0, False,
-        False, (), None,
     ),
     # Losses
     **_each(
@@ -70,7 +61,7 @@ SAMPLES: dict[str, tuple[Argument, ...]] = {
         "cross_entropy_loss kl_div l1_loss mse_loss smooth_l1_loss soft_margin_loss", _M, _M,
     ),
     **_each("multi_margin_loss nll_loss", _M, _index(2)),
-    **_each("ctc_loss.IntList", _t(2, 1, 2), Operand((1, 1), "int64"), (2,), (1,)),
+    "ctc_loss.IntList": (_t(2, 1, 2), Operand((1, 1), "int64"), (2,), (1,)),
     "ctc_loss.Tensor": (_t(2, 1, 2), Operand((1, 1), "int64"), _ONE, _ONE),
     "cosine_embedding_loss": (_M, _M, _V), "margin_ranking_loss": (_V, _V, _V),
     "multilabel_margin_loss": (_M, _index(2, 2)),
@@ -143,18 +134,10 @@ SAMPLES: dict[str, tuple[Argument, ...]] = {
         "cumprod.dimname cumsum.dimname log_softmax.Dimname prod.dim_Dimname softmax.Dimname",
         _NAMED, "N",
     ),
-    "sum.dim_DimnameList": (_NAMED, ("N",)), "norm.names_ScalarOpt_dim": (_NAMED, 2, ("N",)),
-    "index_copy.dimname": (_NAMED, "N", _index(2), _NAMED),
+    "sum.dim_DimnameList": (_NAMED, ("N",)),
     # With a rule on no device
     **_each("relu gelu sigmoid tanh silu sqrt mean", _V),
     **_each("add.Tensor mul.Tensor div.Tensor", _V, _V),
     "embedding": (_M, _index(2)), "max_pool2d": (_X2, (2, 2)), "dropout": (_V, 0.5, False),
 }
 # fmt: on
-
-# These serve only to find the rule. The first six need a GPU, and torch runs the last two nowhere.
-NEVER_RUN = frozenset({
-    "cudnn_convolution", "cudnn_convolution_transpose", "_cudnn_rnn", "_thnn_fused_gru_cell",
-    "_thnn_fused_lstm_cell", "_scaled_dot_product_flash_attention", "index_copy.dimname",
-    "norm.names_ScalarOpt_dim",
-})  # fmt: skip

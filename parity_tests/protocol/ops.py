@@ -1,7 +1,8 @@
-"""The calls that a subject is asked to make, as data, and the features that each needs."""
+"""These are the calls that a subject is asked to make, and the features that each needs."""
 
 import re
-from typing import Literal, assert_never
+from collections.abc import Iterable, Iterator
+from typing import Literal, get_args
 
 import msgspec
 
@@ -43,7 +44,7 @@ class Reset(Call, frozen=True):
 
 
 class Advance(Call, frozen=True):
-    """A whole iteration, for a port that is only a schedule."""
+    """Makes a whole iteration, for a port that is only a schedule."""
 
     found_inf: bool
 
@@ -62,13 +63,13 @@ class NewScaler(Call, frozen=True):
 
 
 class Backward(Call, frozen=True):
-    """A scaled backward pass of a loss that has these true gradients."""
+    """Makes a scaled backward pass of a loss that has these true gradients."""
 
     gradients: dict[str, list[float]]
 
 
 class BackwardSum(Call, frozen=True):
-    """`(scale(a) + scale(b) / 2).backward()`, for two losses with these true gradients of `p`."""
+    """Runs `(scale(a) + scale(b) / 2).backward()`, where these are the true gradients of `p`."""
 
     first: float
     second: float
@@ -79,23 +80,23 @@ class ZeroGrad(Call, frozen=True):
 
 
 class Step(Call, frozen=True):
-    """The scaler's step."""
+    """Calls the scaler's step."""
 
     optimizer: str = OPTIMIZER
 
 
 class Update(Call, frozen=True):
-    """The scaler's update."""
+    """Calls the scaler's update."""
 
 
 class Unscale(Call, frozen=True):
-    """The scaler's unscale."""
+    """Calls the scaler's unscale."""
 
     optimizer: str = OPTIMIZER
 
 
 class UpdateTo(Call, frozen=True):
-    """The scaler's update, with a new scale."""
+    """Calls the scaler's update, with a new scale."""
 
     scale: float
 
@@ -197,7 +198,7 @@ class ReplaceOptimizer(Call, frozen=True):
 
 
 class NewOptimizer(Call, frozen=True):
-    """As `replace_optimizer`, but of this kind. A momentum is always a half, which is exact."""
+    """Replaces the optimizer with one of this kind. A momentum is always 0.5, which is exact."""
 
     optimizer: str = OPTIMIZER
     momentum: bool = False
@@ -295,7 +296,7 @@ class Forward(Call, frozen=True):
 
 
 class BackwardLoss(Call, frozen=True):
-    """A scaled backward pass of the loss that `forward` kept."""
+    """Makes a scaled backward pass of the loss that `forward` kept."""
 
 
 class Repeat(Call, frozen=True):
@@ -331,84 +332,65 @@ Request = Hello | Reset | Advance | Op
 Program = list[Op]
 
 
-def needs_of(program: Program) -> set[Feature]:
+# A port is sent an op only if it offers every feature that the op stands under.
+_OPS_OF: dict[Feature, tuple[type[Op], ...]] = {
+    Feature.SCALER: (
+        NewScaler, Backward, ZeroGrad, Step, Update, CollectGarbage, Forward, BackwardLoss,
+    ),
+    Feature.UNSCALE: (Unscale,),
+    Feature.MANUAL_UPDATE: (UpdateTo,),
+    Feature.SETTERS: (SetGrowthFactor, SetBackoffFactor, SetGrowthInterval, GetSettings),
+    Feature.STATE: (Load, Save, Restore),
+    Feature.SCALE_OUTPUT: (Scale,),
+    Feature.PARAMETERS: (AddParameters, ReplaceParameter),
+    Feature.OPTIMIZERS: (ReplaceOptimizer,),
+    Feature.SET_GRADIENT: (SetGradient, ClearGradient),
+    Feature.STEPS: (NewOptimizer,),
+    Feature.SCALERS: (SwitchScaler,),
+    Feature.ALIASES: (ShareBuffer,),
+    Feature.UNREAD: (StopReading, Read),
+    Feature.SUMS: (BackwardSum,),
+    Feature.REPEAT: (Repeat,),
+    Feature.SURROUNDINGS: (LookAround,),
+    Feature.MEMORY: (CountMemory,),
+    Feature.AUTOCAST: (
+        Enter, Prepare, Exit, SetFlags, Probe, Bump, ClearCache, SwitchThread, Forward,
+        BackwardLoss,
+    ),
+    Feature.PROBES: (Probe, Bump, ClearCache),
+    Feature.THREADS: (SwitchThread,),
+    Feature.MODEL: (Forward, BackwardLoss),
+    Feature.OPERATORS: (RunOperator,),
+    Feature.WRAPPED_CALLS: (CallInRegion,),
+}  # fmt: skip
+_FEATURES_OF = {kind: {f for f in _OPS_OF if kind in _OPS_OF[f]} for kind in get_args(Op)}
+
+
+def needs_of(program: Iterable[Op]) -> set[Feature]:
     return set().union(*map(needs, program))
 
 
 def needs(op: Op) -> set[Feature]:
+    return _FEATURES_OF[type(op)].union(_needs_of_arguments(op))
+
+
+def _needs_of_arguments(op: Op) -> Iterator[Feature]:
     match op:
-        case NewScaler():
-            return {Feature.SCALER} if op.enabled else {Feature.SCALER, Feature.DISABLED}
-        case Backward() | ZeroGrad() | Step() | Update() | CollectGarbage():
-            return {Feature.SCALER}
-        case Enter() | Prepare():
-            return {Feature.AUTOCAST} | _needed_for(op.device)
-        case Exit() | SetFlags():
-            return {Feature.AUTOCAST}
-        case Unscale():
-            return {Feature.UNSCALE}
-        case UpdateTo():
-            return {Feature.MANUAL_UPDATE}
-        case SetGrowthFactor() | SetBackoffFactor() | SetGrowthInterval() | GetSettings():
-            return {Feature.SETTERS}
-        case Load() | Save() | Restore():
-            return {Feature.STATE}
-        case Scale():
-            return {Feature.SCALE_OUTPUT} | _needed_for(op.dtype)
-        case AddParameters():
-            more = set() if op.optimizer == OPTIMIZER else {Feature.OPTIMIZERS}
-            return {Feature.PARAMETERS} | more | _needed_for(op.dtype)
-        case ReplaceParameter():
-            return {Feature.PARAMETERS}
-        case ReplaceOptimizer():
-            return {Feature.OPTIMIZERS}
-        case SetGradient() if op.layout == "sparse" and len(op.values) > len(op.indices):
-            return {Feature.SET_GRADIENT, Feature.SPARSE, Feature.SPARSE_ROWS}
-        case SetGradient():
-            return {Feature.SET_GRADIENT} | _needed_for(op.layout)
-        case ClearGradient():
-            return {Feature.SET_GRADIENT}
-        case Probe() | Bump() | ClearCache():
-            return {Feature.AUTOCAST, Feature.PROBES}
-        case SwitchThread():
-            return {Feature.AUTOCAST, Feature.THREADS}
-        case Forward() | BackwardLoss():
-            return {Feature.SCALER, Feature.AUTOCAST, Feature.MODEL}
-        case NewOptimizer():
-            return {Feature.STEPS, Feature.FUSED} if op.fused else {Feature.STEPS}
-        case BackwardSum():
-            return {Feature.SUMS}
-        case SwitchScaler():
-            return {Feature.SCALERS}
-        case ShareBuffer():
-            return {Feature.ALIASES}
-        case StopReading() | Read():
-            return {Feature.UNREAD}
-        case RunOperator():
-            return {Feature.OPERATORS}
-        case CallInRegion():
-            return {Feature.WRAPPED_CALLS}
+        case NewScaler(enabled=False):
+            yield Feature.DISABLED
+        case Enter(device="cuda") | Prepare(device="cuda"):
+            yield Feature.CUDA_REGIONS
+        case NewOptimizer(fused=True):
+            yield Feature.FUSED
+        case SetGradient(layout="strided" | "transposed"):
+            yield Feature.STRIDED
+        case SetGradient(layout="sparse"):
+            yield Feature.SPARSE
+            if len(op.values) > len(op.indices):
+                yield Feature.SPARSE_ROWS
+        case Scale() | AddParameters() if op.dtype in ("float16", "bfloat16", "float64"):
+            yield Feature(op.dtype)
         case Repeat():
-            return {Feature.REPEAT} | needs_of(list(op.calls))
-        case LookAround():
-            return {Feature.SURROUNDINGS}
-        case CountMemory():
-            return {Feature.MEMORY}
-        case _:
-            assert_never(op)
-
-
-_KINDS = {
-    "float16": Feature.FLOAT16,
-    "bfloat16": Feature.BFLOAT16,
-    "float64": Feature.FLOAT64,
-    "strided": Feature.STRIDED,
-    "transposed": Feature.STRIDED,
-    "sparse": Feature.SPARSE,
-    "cuda": Feature.CUDA_REGIONS,
-}
-
-
-def _needed_for(kind: str) -> set[Feature]:
-    """The plain kinds, such as float32 and dense, need nothing."""
-    return {_KINDS[kind]} if kind in _KINDS else set()
+            yield from needs_of(op.calls)
+    if isinstance(op, AddParameters) and op.optimizer != OPTIMIZER:
+        yield Feature.OPTIMIZERS

@@ -1,4 +1,4 @@
-"""Profiles as text: `NAME[,KEY=VALUE...]`."""
+"""A profile is written as `NAME[,KEY=VALUE...]`."""
 
 from dataclasses import fields
 from typing import Annotated, Any
@@ -51,7 +51,7 @@ def options_of(profile: Any) -> dict[str, Any]:
 
 
 def text_of_profile(profile: Profile) -> str:
-    """Without the options that are at their defaults."""
+    """Leaves out the options that are at their defaults."""
     defaults = options_of(type(profile)())
     changed = ((key, v) for key, v in options_of(profile).items() if v != defaults[key])
     options = (f"{key}={value}".lower().removesuffix(".0") for key, value in changed)

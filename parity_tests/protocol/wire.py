@@ -1,4 +1,4 @@
-"""JSON that carries every float exactly: what a JSON number cannot be goes as a string."""
+"""This JSON carries every float exactly. What a JSON number cannot be goes as a string."""
 
 import math
 import re
@@ -20,7 +20,7 @@ def encode(value: object) -> bytes:
 
 
 def line(number: int, message: msgspec.Struct) -> bytes:
-    """A request or an answer, with the id that pairs the two."""
+    """Returns a request or an answer, with the id that pairs the two."""
     return b'{"id":%d,%s\n' % (number, encode(message)[1:])
 
 

@@ -1,4 +1,4 @@
-"""What exists at each point of a program, and so which ops make sense next.
+"""A `World` knows what exists at each point of a program, and so which ops make sense next.
 
 An op makes sense if every port can be held to torch's answer. Calls that torch rejects do; calls
 on things that do not exist, and those where torch's behaviour is an accident, do not.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from parity_tests.protocol import ops
 from parity_tests.protocol.operands import in_dtypes, operands_in
-from parity_tests.protocol.operator_samples import NEVER_RUN, SAMPLES
+from parity_tests.protocol.operator_samples import SAMPLES
 from python_ref.state.floats import FLOAT32_MAX
 
 LARGEST_COUNT = 2**31 - 1
@@ -211,7 +211,7 @@ _SPOILS_THE_LOSS = (ops.BackwardLoss, ops.Step, ops.Bump, ops.ReplaceParameter, 
 
 
 def repaired(program: Iterable[ops.Op]) -> ops.Program:
-    """Without the ops that make no sense: what makes any part of a program a program."""
+    """Leaves out the ops that make no sense, so that any part of a program is a program."""
     return list(filter(World().admit, program))
 
 
@@ -234,7 +234,7 @@ def _out_of_range(scale: float, interval: int = 0, tracker: int = 0) -> str | No
 
 def _is_a_sample(op: ops.RunOperator) -> bool:
     """Anything else could make libtorch crash, or read and write files."""
-    if op.operator not in SAMPLES or op.operator in NEVER_RUN:
+    if op.operator not in SAMPLES:
         return False
     sample = SAMPLES[op.operator]
     floats = [o.dtype for o in operands_in(op.arguments) if "float" in o.dtype] or ["float32"]

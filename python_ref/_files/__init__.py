@@ -1,1 +1,1 @@
-"""The one way to write a file. It imports no torch, so that the test bed's runner can use it."""
+"""This is the one way to write a file. It imports no torch, so that the runner can use it."""

@@ -1,4 +1,4 @@
-"""The kinds of file that both languages write, each told by its format. FileKind.java has them."""
+"""Both languages write these kinds of file, and tell them by their format. See FileKind.java."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""Writes a file atomically, and only over our own earlier output of the same kind.
+"""This writes a file atomically, and only over our earlier output of the same kind.
 
 Output.java has the same rules.
 """
@@ -32,7 +32,7 @@ class Output:
 
     def require_writable(self) -> None:
         """Raises what a write would, so that a refusal can come before the work."""
-        with self._workshop():
+        with self._folder_for_drafts():
             pass
 
     def write(self, content: bytes) -> None:
@@ -42,14 +42,14 @@ class Output:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """Gives a path to write to. If the block ends well, that file takes the output's place."""
-        with self._workshop() as workshop:
-            if workshop is None:
+        with self._folder_for_drafts() as drafts:
+            if drafts is None:
                 yield self.path
                 return
-            target, draft = self.target, workshop / "file"
+            target, draft = self.target, drafts / "file"
             # The umask has had its say on the folder.
-            mode = (target if target.is_file() else workshop).stat().st_mode & 0o666
-            workshop.chmod(0o700)
+            mode = (target if target.is_file() else drafts).stat().st_mode & 0o666
+            drafts.chmod(0o700)
             yield draft
             with draft.open("r+b") as written:
                 os.fsync(written.fileno())
@@ -65,12 +65,12 @@ class Output:
 
     @property
     def target(self) -> Path:
-        """The file that is checked and replaced. A link to it stays a link."""
+        """This is the file that is checked and replaced. A link to it stays a link."""
         return Path(os.path.realpath(self.path))
 
     @contextmanager
-    def _workshop(self) -> Iterator[Path | None]:
-        """A folder beside the target, since a library may make files beside the one it writes.
+    def _folder_for_drafts(self) -> Iterator[Path | None]:
+        """Makes a folder beside the target, since a library may put files beside the one it writes.
 
         A pipe or a device has nothing to lose and cannot be replaced, and so it gets none.
         """
@@ -80,13 +80,13 @@ class Output:
                 return
             self._require_replaceable()
             saver = f"{os.getpid()}.{threading.get_native_id()}"
-            workshop = self.target.with_name(f"{self.target.name}.{saver}.partial")
-            workshop.mkdir(parents=True, exist_ok=True)
+            drafts = self.target.with_name(f"{self.target.name}.{saver}.partial")
+            drafts.mkdir(parents=True, exist_ok=True)
             try:
                 _remove_abandoned(self.target)
-                yield workshop
+                yield drafts
             finally:
-                shutil.rmtree(workshop, ignore_errors=True)
+                shutil.rmtree(drafts, ignore_errors=True)
         except OutputError:
             raise
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The file of a trace: a new one, or the one that a resumed run goes on with."""
+"""This opens the file of a trace: a new one, or the one that a resumed run goes on with."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Saves and loads a training run, as one safetensors file that Java reads and writes too.
+"""This saves and loads a training run, as one safetensors file that Java reads and writes too.
 
 A save is atomic. It replaces only an earlier save of the same kind, and never a good one with one
 that has turned to inf or NaN. A load is exact, or it fails and changes nothing.
@@ -36,9 +36,9 @@ class Progress:
 
 
 class Checkpoint:
-    """Of these parts, and of torch's default random generator. The scaler may be torch's.
+    """It saves these parts, and torch's default random generator. The scaler may be torch's.
 
-    With `all_ranks`, every rank of the default process group calls `save`, and each gets its own
+    With `all_ranks`, every rank of the default process group calls `save`, and each gets its
     random state and buffers back. Rank 0 writes the file.
     """
 
@@ -105,7 +105,7 @@ class Checkpoint:
         rank, size = _ranks.place()
         with _file.opened(Path(file)) as stored:
             self._require_all_schedulers()
-            plan = _plan.Plan(stored, rank)
+            plan = _plan.LoadPlan(stored, rank)
             progress = Progress(*_restoration.plan_progress(plan, labels))
             if not any_ranks:
                 _restoration.require_the_same_ranks(plan, rank, size)
@@ -152,7 +152,7 @@ def save_weights(file: str | Path, model: torch.nn.Module) -> None:
 def load_weights(file: str | Path, model: torch.nn.Module) -> None:
     """Loads only the model: from a checkpoint, any safetensors file, or an index of shards."""
     with _file.opened(Path(file)) as stored:
-        _restoration.plan_weights(plan := _plan.Plan(stored), model)
+        _restoration.plan_weights(plan := _plan.LoadPlan(stored), model)
         plan.carry_out()
 
 

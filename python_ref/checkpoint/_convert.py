@@ -1,4 +1,4 @@
-"""Makes a checkpoint of a `torch.save` file, or of the folder of Hugging Face's Trainer."""
+"""This makes a checkpoint of a `torch.save` file, or of the folder of Hugging Face's Trainer."""
 
 import json
 import re
@@ -110,7 +110,7 @@ def _add(content: _layout.Content, part: _Part) -> str | None:
 
 
 def _parts_of(value: Any, path: tuple[str, ...]) -> Iterator[_Part]:
-    """At any depth. What has no part in it stays whole."""
+    """Finds them at any depth. What has no part in it stays whole."""
     kind, inner = _kind_of(value, path), list[_Part]()
     if kind in _KEYS:  # mmengine, for one, keeps the scaler in the optimizer's dict
         yield _Part(path, kind, {key: value[key] for key in _KEYS[kind]})
@@ -124,7 +124,8 @@ def _parts_of(value: Any, path: tuple[str, ...]) -> Iterator[_Part]:
     ):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             inner += () if str(key).endswith("_extra_state") else _parts_of(item, (*path, str(key)))
-    has_parts = any(part.kind not in (None, *["progress.step"] * bool(kind)) for part in inner)
+    no_parts = (None, "progress.step") if kind else (None,)  # a model may have a count of steps
+    has_parts = any(part.kind not in no_parts for part in inner)
     yield from inner if has_parts else [_Part(path, kind, value)]
 
 
@@ -149,7 +150,7 @@ def _kind_of(value: Any, path: tuple[str, ...]) -> str | None:
 
 
 def _models_among(parts: list[_Part], key: str) -> dict[tuple[str, ...], str]:
-    """The prefix of each. Several, as for a GAN, become submodules under their keys."""
+    """Returns the prefix of each. Several, as for a GAN, become submodules under their keys."""
     models = [part for part in parts if part.kind == "model"]
     if key:
         models = [model for model in models if f"{model}.".startswith(f"{key}.")]
@@ -164,8 +165,8 @@ def _models_among(parts: list[_Part], key: str) -> dict[tuple[str, ...], str]:
     if chosen and len(paths) > 1:  # such as state_dict.model beside state_dict.ema
         paths = [path for path in paths if _MODEL_NAMES.fullmatch(path[len(chosen)])][:1] or paths
     shared = len(list(takewhile(lambda keys: len(set(keys)) == 1, zip(*paths, strict=False))))
-    own = {path: [key for key in path[shared:] if key != "state_dict"] for path in paths}
-    return {path: ".".join(("model", *keys, "")) for path, keys in own.items()}
+    rest = {path: [key for key in path[shared:] if key != "state_dict"] for path in paths}
+    return {path: ".".join(("model", *keys, "")) for path, keys in rest.items()}
 
 
 def _require_one_reading(

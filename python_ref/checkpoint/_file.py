@@ -1,4 +1,4 @@
-"""safetensors files that are written atomically, and checked before they are read."""
+"""Our safetensors files are written atomically, and checked before they are read."""
 
 import io
 import json
@@ -30,7 +30,7 @@ class CheckpointError(Exception):
 
 
 class Stored:
-    """The tensors of a file, or of all its shards. They are mapped, and not copied."""
+    """These are the tensors of a file, or of all its shards. They are mapped, and not copied."""
 
     def __init__(self, file: Path, handles: Sequence[Any]) -> None:
         self.file = file
@@ -81,7 +81,7 @@ def opened(file: Path) -> Iterator[Stored]:
 
 
 def shards_of(index: Path) -> list[Path]:
-    """A file that is no index is its own only shard."""
+    """A file that is no index is the only shard."""
     if index.suffix.lower() != ".json":
         return [index]
     try:
@@ -125,7 +125,7 @@ def _check_start(file: Path, start: bytes) -> None:
 
 
 def _checksum(stream: BinaryIO) -> tuple[int, str]:
-    """Where its digits stand, and the CRC-32 of the whole file with zeros in their place."""
+    """Returns where its digits stand, and the CRC-32 of the file with zeros in their place."""
     stream.seek(0)
     head = stream.read(8)
     head += stream.read(int.from_bytes(head, "little"))

@@ -1,4 +1,4 @@
-"""The names in a checkpoint. docs/checkpoints.md is the manual."""
+"""This gives each part of a run its names in a checkpoint."""
 
 import io
 import pickle
@@ -36,11 +36,11 @@ def number(value: Any, kind: type = float) -> torch.Tensor:
 
 
 class Content:
-    """Of a file that is to be written."""
+    """This is the content of a file that is to be written."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self.run = _run.Run()
+        self.run = _run.Description()
         self._extras: dict[str, Any] = {}
 
     def add_weights(self, state_dict: Mapping[str, Any], prefix: str) -> None:

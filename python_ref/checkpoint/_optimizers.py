@@ -1,4 +1,4 @@
-"""Restores optimizers with their options, or says how they differ from those that were saved."""
+"""This restores optimizers and their options, or says how they differ from the saved ones."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from python_ref.checkpoint import _run, _weights
 from python_ref.checkpoint._layout import VELOCITY
-from python_ref.checkpoint._plan import Keys, Plan, stripped
+from python_ref.checkpoint._plan import Keys, LoadPlan, stripped
 
 _PREFIX = "optimizer."
 _IN_JAVA = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.RMSprop)
@@ -39,14 +39,16 @@ def kind_of(optimizer: Optimizer) -> str:
 
 
 def has_one_left_out(optimizers: Sequence[Optimizer]) -> bool:
-    """A wrapper such as SAM's may hold an optimizer whose state its own state dict lacks."""
+    """A wrapper such as SAM's may hold an optimizer whose state its state dict lacks."""
     saved = {id(leaf) for optimizer in optimizers for leaf in tree_leaves(optimizer.state_dict())}
     held = (part for optimizer in optimizers for part in vars(optimizer).values())
     states = [list(inner.state.values()) for inner in held if isinstance(inner, Optimizer)]
     return any(torch.is_tensor(leaf) and id(leaf) not in saved for leaf in tree_leaves(states))
 
 
-def plan_optimizers(plan: Plan, optimizers: Sequence[Optimizer], model: torch.nn.Module) -> None:
+def plan_optimizers(
+    plan: LoadPlan, optimizers: Sequence[Optimizer], model: torch.nn.Module
+) -> None:
     keys, names = plan.under(_PREFIX), _weights.names_of_parameters(model)
     for index, optimizer in enumerate(optimizers):
         described = (*plan.run.optimizers[index:], _run.Optimizer())[0]
@@ -83,7 +85,7 @@ def plan_optimizers(plan: Plan, optimizers: Sequence[Optimizer], model: torch.nn
 
 
 def _saved_options(
-    plan: Plan,
+    plan: LoadPlan,
     keys: Keys,
     prefix: str,
     present: Mapping[str, Any],
@@ -136,7 +138,7 @@ def _in_order(
 
 
 def _plan_parameters(
-    plan: Plan, keys: Keys, index: int, optimizer: Optimizer, saved: dict[str, Any]
+    plan: LoadPlan, keys: Keys, index: int, optimizer: Optimizer, saved: dict[str, Any]
 ) -> None:
     groups = zip(optimizer.param_groups, saved["param_groups"], strict=True)
     slots = ((parameter, options) for group, options in groups for parameter in group["params"])
@@ -152,7 +154,7 @@ def _plan_parameters(
     plan.changes.append(partial(_load, optimizer, saved))
 
 
-def _sparse_velocity(plan: Plan, keys: Keys, prefix: str, parameter: Tensor) -> dict[str, Any]:
+def _sparse_velocity(plan: LoadPlan, keys: Keys, prefix: str, parameter: Tensor) -> dict[str, Any]:
     names = [f"{prefix}{VELOCITY}.{part}" for part in ("indices", "values")]
     if not all(name in keys for name in names):
         return {}
@@ -166,7 +168,7 @@ def _sparse_velocity(plan: Plan, keys: Keys, prefix: str, parameter: Tensor) -> 
 
 
 def _state_of(
-    plan: Plan, keys: Keys, prefix: str, parameter: Tensor, names: list[str] | None
+    plan: LoadPlan, keys: Keys, prefix: str, parameter: Tensor, names: list[str] | None
 ) -> dict[str, Any]:
     if names is None:
         return {name: plan.take(keys, _PREFIX, prefix + name) for name in stripped(keys, prefix)}
@@ -194,7 +196,7 @@ def _load(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
 
 
 def _copied(value: Any, parameter: Tensor) -> Any:
-    """Out of the file, and into the parameter's memory format, which a fused kernel relies on."""
+    """Copies it out of the file in the parameter's memory format, which fused kernels need."""
     if not torch.is_tensor(value) or value.layout != torch.strided:
         return value
     if value.shape != parameter.shape or not value.dim():
@@ -203,13 +205,18 @@ def _copied(value: Any, parameter: Tensor) -> Any:
 
 
 def _state_names(optimizer: Optimizer, group: Mapping[str, Any]) -> list[str] | None:
-    """What a stepped parameter has, or None for a kind of optimizer that Java lacks."""
+    """Names the state of a stepped parameter. It is None for an optimizer that Java lacks."""
     velocity = [VELOCITY] if group.get("momentum") else []
     match optimizer if type(optimizer) in _IN_JAVA else None:
         case torch.optim.Adam():  # and AdamW
-            return ["step", "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+            return [
+                "step",
+                "exp_avg",
+                "exp_avg_sq",
+                *(["max_exp_avg_sq"] if group["amsgrad"] else []),
+            ]
         case torch.optim.RMSprop():
-            return ["step", "square_avg", *["grad_avg"] * group["centered"], *velocity]
+            return ["step", "square_avg", *(["grad_avg"] if group["centered"] else []), *velocity]
         case torch.optim.SGD():
             return velocity
     return None

@@ -1,4 +1,4 @@
-"""Reads what `torch.save` wrote, without running any code from it."""
+"""This reads what `torch.save` wrote, without running any code from it."""
 
 import collections
 import io
@@ -44,7 +44,7 @@ class Inert:
 
 
 def load(source: Path) -> tuple[Any, list[str]]:
-    """Its content, and the names of what `Inert` stands for in it."""
+    """Returns its content, and the names of what `Inert` stands for in it."""
     start, names = _start_of(source), list[str]()
     while True:
         try:
@@ -85,7 +85,7 @@ def _start_of(source: Path) -> bytes:
 
 
 def _load_a_later_protocol(source: Path, is_zip: bool, names: list[str]) -> Any:
-    """torch's safe reader knows only protocol 2, so this is pickle's own, with nothing to call."""
+    """torch's safe reader knows only protocol 2, so this uses pickle's, with nothing to call."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

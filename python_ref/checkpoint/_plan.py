@@ -11,20 +11,20 @@ from torch import Tensor
 from python_ref._files.kinds import CHECKPOINT_FORMAT
 from python_ref.checkpoint import _layout
 from python_ref.checkpoint._file import EXTRAS, CheckpointError, Stored, read_extras
-from python_ref.checkpoint._run import Run
+from python_ref.checkpoint._run import Description
 
 _MOST_NAMED = 12
 Keys = dict[str, str]  # from the name under a prefix to the name in the file
 
 
-class Plan:
+class LoadPlan:
     def __init__(self, stored: Stored, rank: int = 0) -> None:
         self.file, self.stored, self._rank = stored.file, stored, rank
         self.is_checkpoint = stored.metadata.get("format") == CHECKPOINT_FORMAT
         self.changes: list[Callable[[], object]] = []
         self.advice = "Use the model and settings that saved it."
         self._problems: dict[str, list[str]] = defaultdict(list)
-        self.run = self._read_run() if self.is_checkpoint else Run()
+        self.run = self._read_run() if self.is_checkpoint else Description()
         has_extras = EXTRAS in stored.keys
         self.extras = read_extras(stored[EXTRAS]) if has_extras else {}
 
@@ -44,10 +44,10 @@ class Plan:
     def under(self, prefix: str) -> Keys:
         return stripped({key: key for key in self.stored.keys if key != EXTRAS}, prefix)
 
-    def own(self, key: str) -> Tensor:
+    def of_this_rank(self, key: str) -> Tensor:
         """Reads this rank's tensor, if the file has one for it."""
-        own = f"rank.{self._rank}.{key}"
-        return self.stored[own if own in self.stored.keys else key]
+        ranked = f"rank.{self._rank}.{key}"
+        return self.stored[ranked if ranked in self.stored.keys else key]
 
     def take(
         self, keys: Keys, prefix: str, name: str, shape: Sequence[int] | None = None
@@ -77,15 +77,15 @@ class Plan:
             return 0
         return int(count)
 
-    def _read_run(self) -> Run:
+    def _read_run(self) -> Description:
         version = self.stored.metadata.get("version")
         if version == "1":
             others = {key.partition(".")[0] for key in self.under("rank.")}
-            return Run(ranks=len(others) + 1 if others else None)
+            return Description(ranks=len(others) + 1 if others else None)
         if version != _layout.VERSION:
             raise CheckpointError(f"{self.file} has version {version}. Upgrade amp-parity.")
         try:
-            return msgspec.json.decode(self.stored.metadata.get("run", ""), type=Run)
+            return msgspec.json.decode(self.stored.metadata.get("run", ""), type=Description)
         except msgspec.DecodeError as error:
             raise CheckpointError(
                 f"{self.file} describes its run wrongly ({error}). Use an earlier checkpoint."

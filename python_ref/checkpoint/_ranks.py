@@ -1,4 +1,4 @@
-"""What each rank of a data-parallel run has for itself: its random state and its buffers."""
+"""Each rank of a data-parallel run has a random state and buffers for itself."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -22,12 +22,12 @@ def is_joined() -> bool:
 def of_the_others(
     model: torch.nn.Module, random: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """By the same exchanges as Java's, so that ranks of both languages can save together."""
+    """Gathers them by the same exchanges as Java, so that both languages can save together."""
     saved, gathered = model.state_dict(), {}
     buffers = model.named_buffers(remove_duplicate=False)
-    own = {f"model.{name}": buffer for name, buffer in buffers if name in saved} | dict(random)
-    for name in sorted(own):
-        tensor = own[name].detach()
+    mine = {f"model.{name}": buffer for name, buffer in buffers if name in saved} | dict(random)
+    for name in sorted(mine):
+        tensor = mine[name].detach()
         rows = torch.zeros(distributed.get_world_size(), tensor.nbytes, dtype=torch.uint8)
         rows[distributed.get_rank()] = tensor.flatten().contiguous().view(torch.uint8)
         rows = rows.to(_device_of_the_group())

@@ -1,4 +1,4 @@
-"""Plans the load of the weights, the progress, the scaler and the random state."""
+"""This plans the load of the weights, the progress, the scaler and the random state."""
 
 import math
 from collections.abc import Mapping
@@ -10,11 +10,11 @@ from torch.nn.parameter import is_lazy
 
 from python_ref.checkpoint import _layout, _weights
 from python_ref.checkpoint._file import CheckpointError
-from python_ref.checkpoint._plan import Plan, stripped
+from python_ref.checkpoint._plan import LoadPlan, stripped
 from python_ref.state.floats import FLOAT32_MAX
 
 
-def plan_progress(plan: Plan, expected: Mapping[str, str]) -> tuple[int, int, dict[str, str]]:
+def plan_progress(plan: LoadPlan, expected: Mapping[str, str]) -> tuple[int, int, dict[str, str]]:
     if not plan.is_checkpoint or len(plan.under("model.")) == len(plan.under("")):
         raise CheckpointError(
             f"{plan.file} holds only weights, so no run can resume from it. "
@@ -27,7 +27,7 @@ def plan_progress(plan: Plan, expected: Mapping[str, str]) -> tuple[int, int, di
     return plan.count("progress.step"), plan.count("progress.position"), labels
 
 
-def plan_weights(plan: Plan, model: torch.nn.Module, is_resumed: bool = False) -> None:
+def plan_weights(plan: LoadPlan, model: torch.nn.Module, is_resumed: bool = False) -> None:
     """Weights alone may go to another dtype, but a run in another dtype is another run."""
     prefix = "model." if plan.is_checkpoint else ""
     keys, extra = plan.under(prefix), stripped(plan.extras.get("weights", {}), prefix)
@@ -38,7 +38,7 @@ def plan_weights(plan: Plan, model: torch.nn.Module, is_resumed: bool = False) -
             plan.note("missing", name)
             continue
         source = sources[name]
-        state[name] = extra[source] if source in extra else plan.own(keys[source])
+        state[name] = extra[source] if source in extra else plan.of_this_rank(keys[source])
         if not torch.is_tensor(present) or name.endswith("_extra_state") or is_lazy(present):
             continue
         if present.is_meta:
@@ -55,7 +55,7 @@ def plan_weights(plan: Plan, model: torch.nn.Module, is_resumed: bool = False) -
     plan.changes.append(partial(model.load_state_dict, state))
 
 
-def plan_scaler(plan: Plan, scaler: Any) -> None:
+def plan_scaler(plan: LoadPlan, scaler: Any) -> None:
     keys = plan.under("scaler.")
     if scaler is None and keys:
         fix = "Give Checkpoint the scaler, or a disabled one to go on without"
@@ -77,10 +77,10 @@ def plan_scaler(plan: Plan, scaler: Any) -> None:
         plan.changes.append(partial(scaler.load_skips, skips))
 
 
-def plan_generators(plan: Plan, generators: Mapping[str, torch.Generator]) -> None:
+def plan_generators(plan: LoadPlan, generators: Mapping[str, torch.Generator]) -> None:
     for key, generator in generators.items():
         if key in plan.stored.keys:
-            state = plan.own(key)
+            state = plan.of_this_rank(key)
             try:
                 generator.clone_state().set_state(state)  # a trial, on a copy
             except (RuntimeError, TypeError):
@@ -88,7 +88,7 @@ def plan_generators(plan: Plan, generators: Mapping[str, torch.Generator]) -> No
             plan.changes.append(partial(generator.set_state, state))
 
 
-def require_the_same_ranks(plan: Plan, rank: int, size: int) -> None:
+def require_the_same_ranks(plan: LoadPlan, rank: int, size: int) -> None:
     fix = "Resume on the same ranks, or for other random numbers, load with any_ranks=True"
     if plan.run.ranks not in (None, size):
         plan.note("other settings", f"the number of ranks was {plan.run.ranks}, not {size}. {fix}")

@@ -1,4 +1,4 @@
-"""What a checkpoint says of its run, as JSON that both languages read. Run.java has the same."""
+"""A checkpoint describes its run in JSON that both languages read. Run.java has the same."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import msgspec
 import numpy
 import torch
 
-# It stands for an option that JSON cannot hold. The value is among Python's own extras.
+# It stands for an option that JSON cannot hold. The value is among Python's extras.
 IN_EXTRAS = {"python": True}
 
 
@@ -21,7 +21,7 @@ class Optimizer(msgspec.Struct):
     groups: list[Group] = []
 
 
-class Run(msgspec.Struct):
+class Description(msgspec.Struct):
     """Whatever is None is not known, as in a file that was converted or is of version 1."""
 
     optimizers: list[Optimizer] = []

@@ -1,4 +1,4 @@
-"""The schedulers of a run. Java has none, and keeps Python's as it found them."""
+"""This describes and restores schedulers. Java has none, and keeps Python's as it found them."""
 
 import gc
 import warnings
@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from python_ref.checkpoint._plan import Plan
+from python_ref.checkpoint._plan import LoadPlan
 from python_ref.checkpoint._run import class_name
 
 
@@ -42,7 +42,10 @@ def is_one_left_out(schedulers: Sequence[Any], optimizers: Sequence[Optimizer]) 
 
 
 def plan_schedulers(
-    plan: Plan, schedulers: Sequence[Any], optimizers: Sequence[Optimizer], replay_to: int | None
+    plan: LoadPlan,
+    schedulers: Sequence[Any],
+    optimizers: Sequence[Optimizer],
+    replay_to: int | None,
 ) -> None:
     saved = [] if plan.run.python_is_outdated else plan.extras.get("schedulers", [])
     if schedulers and not saved and replay_to is not None:
@@ -65,7 +68,9 @@ def plan_schedulers(
             plan.changes.append(partial(scheduler.load_state_dict, state))
 
 
-def _check_kind(plan: Plan, index: int, scheduler: Any, state: dict[str, Any], kind: str) -> None:
+def _check_kind(
+    plan: LoadPlan, index: int, scheduler: Any, state: dict[str, Any], kind: str
+) -> None:
     if plan.run.schedulers is not None:
         if (saved := plan.run.schedulers[index]) != kind:
             plan.note("other settings", f"scheduler {index} was {saved}, not {kind}")
@@ -76,7 +81,7 @@ def _check_kind(plan: Plan, index: int, scheduler: Any, state: dict[str, Any], k
 
 
 def _obstacle_to_a_replay(
-    plan: Plan, schedulers: Sequence[Any], optimizers: Sequence[Optimizer], step: int
+    plan: LoadPlan, schedulers: Sequence[Any], optimizers: Sequence[Optimizer], step: int
 ) -> str | None:
     kinds = [described(scheduler, optimizers) for scheduler in schedulers]
     if plan.run.schedulers and plan.run.schedulers != kinds:

@@ -1,4 +1,4 @@
-"""Tells the inf and NaN of a ruined run from those that are there by design, as in a mask.
+"""This tells the inf and NaN of a ruined run from those that are there by design, as in a mask.
 
 What the file that is to be replaced has too is by design. Spoilage.java has the same rule.
 """

@@ -1,4 +1,4 @@
-"""Matches the names in a file with those of a model."""
+"""This matches the names in a file with those of a model."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -14,12 +14,12 @@ LORA_ADVICE = (
 
 
 def matched(stored: Iterable[str], model: torch.nn.Module) -> tuple[dict[str, str], list[str]]:
-    """For each of the model's names that the file serves, the file's; and the file's others."""
+    """Maps the model's names to those in the file, and lists the file's other names."""
     wanted, given = model.state_dict(keep_vars=True), {name: name for name in stored}
-    own = {name: name for name in wanted}
-    if given.keys() != own.keys():
-        given, own = _unwrapped(given), _unwrapped(own)
-    sources = {name: given.pop(key) for key, name in own.items() if key in given}
+    ours = {name: name for name in wanted}
+    if given.keys() != ours.keys():
+        given, ours = _unwrapped(given), _unwrapped(ours)
+    sources = {name: given.pop(key) for key, name in ours.items() if key in given}
     # Most writers store a tied weight only once.
     by_place = {_place(wanted[name]): source for name, source in sources.items()}
     for name in wanted.keys() - sources.keys():
@@ -41,7 +41,7 @@ def names_of_parameters(model: torch.nn.Module) -> dict[torch.Tensor, list[str]]
 
 
 def advice_on(unexpected: Iterable[str]) -> str:
-    """Someone else's file may be right for the model, and only need its own library to load it."""
+    """Someone else's file may be right for the model, and only need its library to load it."""
     if any(".lora_" in name for name in unexpected):
         return f"It holds a LoRA adapter. {LORA_ADVICE}"
     return (
@@ -59,7 +59,7 @@ def _place(value: Any) -> object:
 
 
 def _unwrapped(named: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the prefixes that data-parallel and compiled models put before every key."""
+    """Strips the prefixes that data-parallel and compiled models put before every key."""
     for wrapper in ("module.", "_orig_mod."):
         if named and all(key.startswith(wrapper) for key in named):
             return _unwrapped({key.removeprefix(wrapper): item for key, item in named.items()})

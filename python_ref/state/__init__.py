@@ -1,1 +1,1 @@
-"""The specification: pure state machines, written to be read. Not an interface to build on."""
+"""The specification is pure state machines, written to be read. It is no public interface."""

@@ -1,4 +1,4 @@
-"""What an autocast region does to one thread's flags, without tensors."""
+"""This is what an autocast region does to one thread's flags, without tensors."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ LOW_PRECISION = ("float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Mode:
-    """The flags that each device has for itself."""
+    """Each device has these flags for itself."""
 
     enabled: bool
     dtype: str
@@ -17,7 +17,7 @@ class Mode:
 
 @dataclass(frozen=True)
 class Region:
-    """The three values that an entry sets, and so the three that its exit puts back."""
+    """An entry sets these three values, and its exit puts the same three back."""
 
     device: str
     mode: Mode
@@ -50,12 +50,12 @@ class Autocast:
         return Region(device, Mode(enabled and can_run, dtype), cache_enabled)
 
     def enter(self, region: Region) -> tuple[Self, Region]:
-        """The state inside, and what to hand to `leave`. A disabled region counts like any."""
+        """Returns the state inside, and what to hand to `leave`. A disabled region counts too."""
         outside = Region(region.device, self.modes[region.device], self.cache_enabled)
         return self._with(region, self.depth + 1), outside
 
     def leave(self, outside: Region) -> tuple[Self, bool]:
-        """The state after any exit, by exception too, and whether the weight cache is cleared."""
+        """Returns the state after any kind of exit, and whether the weight cache is cleared."""
         after = self._with(outside, self.depth - 1)
         return after, after.depth == 0
 

@@ -1,4 +1,4 @@
-"""float32 arithmetic, in doubles."""
+"""This is float32 arithmetic, done in doubles."""
 
 import ctypes
 
@@ -7,5 +7,5 @@ SMALLEST_NORMAL = 2.0**-126
 
 
 def float32(value: float) -> float:
-    """The nearest float32, held in a double."""
+    """Returns the nearest float32, held in a double."""
     return ctypes.c_float(value).value

@@ -1,4 +1,4 @@
-"""The guard, which stops a run that torch's scaler would let be destroyed.
+"""The guard stops a run that torch's scaler would let be destroyed.
 
 A guarded scaler does what torch's does until it raises an alarm, and it raises one at the end of
 the first iteration in which it has done anything else. Guard.java has the same rules.

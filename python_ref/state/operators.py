@@ -1,5 +1,5 @@
-"""What autocast does to each operator. operators.json has the lists, as torch 2.10 gave them,
-and what each later version has changed.
+"""This is what autocast does to each operator. operators.json has the lists, as torch 2.10 gave
+them, and what each later version has changed.
 
 Only inputs in float32, float16 and bfloat16 are cast, and only on the region's device. An operator
 with no rule gets its inputs as they are.
@@ -21,7 +21,7 @@ class Rule(StrEnum):
 
 @cache
 def rules(device: str, torch_version: str = "2.10") -> dict[str, Rule]:
-    """By libtorch's name of each operator that has one, in the last version that was measured."""
+    """Maps libtorch's names to their rules, as of the last measured version up to this one."""
     table = json.loads(files(__package__).joinpath("operators.json").read_bytes())
     found = {operator: rule for rule, operators in table[device].items() for operator in operators}
     for version, changes in table["later"].items():

@@ -1,4 +1,4 @@
-"""What a gradient scaler is, without tensors.
+"""This is what a gradient scaler is, without tensors.
 
 Every method returns a new state. One that raises has changed nothing, and raises the type that
 torch raises.
@@ -16,7 +16,7 @@ from python_ref.state.schedules import Position, Profile, Torch
 
 
 class Stage(Enum):
-    """How far one optimizer has come since the last update."""
+    """This is how far one optimizer has come since the last update."""
 
     READY = auto()
     UNSCALED = auto()
@@ -24,7 +24,7 @@ class Stage(Enum):
 
 
 class Found(IntEnum):
-    """What was in one optimizer's gradients *before* they were unscaled, the worst last."""
+    """This was in one optimizer's gradients *before* they were unscaled. The worst is last."""
 
     NOTHING = auto()
     FINITE = auto()
@@ -43,7 +43,7 @@ class Progress:
 
 
 class Skips(NamedTuple):
-    """How many iterations had an overflow, in any optimizer."""
+    """So many iterations had an overflow, in any optimizer."""
 
     total: int = 0
     consecutive: int = 0
@@ -93,7 +93,7 @@ class Scaler:
         return float32(1 / self.scale) if self.scale else math.copysign(math.inf, self.scale)
 
     def is_unsafe(self, overflows_when_unscaled: Callable[[], bool]) -> bool:
-        """Whether the guard refuses finite gradients. Only a scale below 1 can enlarge them."""
+        """Says whether the guard refuses finite gradients. Only a scale below 1 enlarges them."""
         if not self.guarded:
             return False
         return not is_usable(self.scale) or (abs(self.scale) < 1 and overflows_when_unscaled())
@@ -113,14 +113,14 @@ class Scaler:
             raise RuntimeError("This optimizer has had its step. Call update() first.")
 
     def takes_step(self, optimizer: Hashable) -> bool:
-        """Decided by what unscaling found, whatever has happened to the gradients since."""
+        """What unscaling found decides, whatever has happened to the gradients since."""
         found = self.progress(optimizer).found
         if found is Found.NOTHING:
             raise AssertionError("This optimizer had no gradients. Call backward() before step().")
         return found is Found.FINITE
 
     def checked(self, optimizer: Hashable, found: Found) -> Self:
-        """For a fused optimizer, which is checked here but unscales and skips by itself."""
+        """A fused optimizer is checked here, but unscales and skips by itself."""
         return self._with_progress(optimizer, Progress(Stage.READY, found))
 
     def stepped(self, optimizer: Hashable) -> Self:
@@ -142,7 +142,7 @@ class Scaler:
         return self._under_guard(replace(ended, **move._asdict(), has_given_up=has_given_up))
 
     def after(self, is_overflow: bool) -> Self:
-        """A whole iteration."""
+        """Returns the state after a whole iteration."""
         found = Found.OVERFLOW if is_overflow else Found.FINITE
         return self.start().checked(None, found).update()
 

@@ -1,4 +1,4 @@
-"""The rules by which scalers move their scale: torch's, and the profiles of five others.
+"""Scalers move their scale by these rules: torch's, and the profiles of five others.
 
 A profile's fields are its options, and their defaults are its package's.
 """
@@ -14,7 +14,7 @@ Factors = Literal["any", "ordinary", "reciprocal", "2 and 0.5"]
 
 
 class Position(NamedTuple):
-    """A scaler's numbers at an update."""
+    """These are a scaler's numbers at an update."""
 
     scale: float
     growth_factor: float
@@ -26,7 +26,7 @@ class Position(NamedTuple):
 
     @property
     def is_due(self) -> bool:
-        """Equality: a tracker that is past the interval never brings growth."""
+        """This tests equality, so a tracker that is past the interval never brings growth."""
         return self.tracker + 1 == self.growth_interval
 
 
@@ -52,11 +52,11 @@ class Profile:
         raise NotImplementedError
 
     def held(self, scale: float, is_started: bool) -> float:
-        """How a scale that is set by hand is stored."""
+        """Returns what is stored of a scale that is set by hand."""
         return float32(scale) if is_started else float(scale)
 
     def gives_up(self, at: Position) -> bool:
-        """Whether this overflow ends in an error."""
+        """Says whether this overflow ends in an error."""
         return False
 
 
@@ -200,7 +200,7 @@ class Flax(Profile):
 
 
 def _times(scale: float, factor: float) -> float:
-    """In float32, which rounds the factor first."""
+    """Multiplies in float32, which rounds the factor first."""
     return float32(scale * float32(factor))
 
 

@@ -14,7 +14,7 @@ from parity_tests.cli.export import export as export_command
 from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers, sample
 from parity_tests.export.command import start_source
-from parity_tests.export.export import export
+from parity_tests.export.model_file import export
 from parity_tests.train.sides import Sides
 from parity_tests.train.training import Training
 from parity_tests.train.user_model import UserModel

@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 
 import python_ref
 from parity_tests import CouldNotRun, check_loop
-from parity_tests.loop import core, faults, overflow_law
+from parity_tests.loop import check, faults, overflow_law
 from tests.loop.loops import faulty, recipes, right
 from tests.loop.loops.parts import backward, batches, half, loops_in, loss_of, setup, step, train
 from tests.support import ROOT
@@ -101,7 +101,7 @@ def test_a_scheduler_that_moves_on_a_skip_is_only_a_note():
 
 
 def test_an_endless_loop_is_stopped_although_it_swallows_exceptions(monkeypatch):
-    monkeypatch.setattr(core, "_MOST_STEPS", 10)
+    monkeypatch.setattr(check, "_MOST_STEPS", 10)
     monkeypatch.setattr(overflow_law, "_LONG_WATCH", 30)
 
     def loop():

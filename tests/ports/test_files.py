@@ -13,8 +13,9 @@ from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
 from parity_tests.output.text_files import SIZE_LIMIT
 from parity_tests.ports.replay import read_replay
-from parity_tests.protocol import answers, ops, schema, wire
+from parity_tests.protocol import answers, ops, wire
 from parity_tests.protocol.features import Feature
+from tests.protocol import schema
 from tests.support import AMP_PARITY, ROOT, assert_the_vectors_are_current
 
 KNOWN = """version: 2

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from parity_tests import Port, check
-from parity_tests.ports.drivers.python.borrowed import adds_nothing
+from parity_tests.ports.drivers.python.traits import adds_nothing
 from tests.support import AMP_PARITY, amp_parity, bare_port
 
 FLOOR = ("-k", "scale-has-no-floor")

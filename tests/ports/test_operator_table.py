@@ -1,15 +1,15 @@
 """The table of autocast's operators is torch's, and the cases notice any operator's lost rule."""
 
 import json
+import sys
 
 import pytest
 import torch
 
 from parity_tests.cases import CASES
 from parity_tests.ports.drivers.python import operators
-from parity_tests.processes import launches
 from parity_tests.protocol import ops
-from parity_tests.protocol.operator_samples import NEVER_RUN
+from parity_tests.protocol.operator_samples import SAMPLES
 from python_ref.state.operators import rules
 from tests.support import ROOT, run
 
@@ -26,17 +26,17 @@ SAME_WITHOUT_A_RULE = {
 
 
 def test_the_table_is_current_and_every_operator_with_a_rule_has_a_sample():
-    derived = run(launches.module("ports.drivers.operator_table"), ROOT)
+    derived = run([sys.executable, "-m", "tests.ports.operator_table"], ROOT)
     assert derived.returncode == 0, derived.stderr[-1000:]
     assert json.loads(derived.stdout) == json.loads(
         (ROOT / "python_ref/state/operators.json").read_text()
-    ), "Put the output of python -m parity_tests.ports.drivers.operator_table there."
+    ), "Put the output of python -m tests.ports.operator_table there."
 
 
 def test_the_manual_has_the_numbers():
     page = (ROOT / "docs/rules.md").read_text()
     for device, title in (("cpu", "CPU"), ("cuda", "CUDA")):
-        ran = rules(device).keys() - NEVER_RUN
+        ran = rules(device).keys() & SAMPLES.keys()
         counts = [list(rules(device).values()).count(rule) for rule in type(rules(device)["mm"])]
         assert " | ".join(map(str, [title, *counts, len(rules(device)), len(ran)])) in page
 
@@ -58,7 +58,7 @@ def answers(operator):
 @pytest.mark.filterwarnings("ignore")
 def test_taking_away_any_one_rule_changes_an_answer():
     unnoticed = set()
-    for operator in rules("cpu").keys() - NEVER_RUN:
+    for operator in rules("cpu").keys() & SAMPLES.keys():
         right = answers(operator)
         assert operator == "mkldnn_rnn_layer" or right[0] != "rejected", operator
         with torch.library._scoped_library("aten", "IMPL") as library:

@@ -69,7 +69,7 @@ def assert_every_command_runs(environment, folder):
 
 
 def assert_the_operator_table_is_current(environment):
-    derive = [environment / "bin/python", "-Pm", "parity_tests.ports.drivers.operator_table"]
+    derive = [environment / "bin/python", "-P", ROOT / "tests/ports/operator_table.py"]
     table = json.loads((ROOT / "python_ref/state/operators.json").read_text())
     assert json.loads(run(derive, environment).stdout) == table
 

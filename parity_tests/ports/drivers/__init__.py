@@ -1,1 +1,1 @@
-"""What runs inside a child process. Adapters own the tensors; they hold no AMP logic."""
+"""A driver makes the protocol's calls on a port, in a child. It has tensors, but no AMP logic."""

@@ -1,4 +1,4 @@
-"""python -m parity_tests.ports.drivers.fingerprint: a digest of all that torch's answers depend on.
+"""This script prints a digest of all that torch's answers depend on.
 
 It runs in a child so that it finds the very packages that the other children will import.
 """

@@ -1,1 +1,1 @@
-"""Drives any module with a torch-shaped `GradScaler`, `autocast` or both."""
+"""This drives any module with a torch-shaped `GradScaler`, `autocast` or both."""

@@ -1,4 +1,4 @@
-"""Makes a port's scalers or schedules."""
+"""This makes a port's scalers or schedules."""
 
 import inspect
 import sys
@@ -21,7 +21,7 @@ class Constructor:
     def __init__(self, kind: Any, *, is_schedule: bool, takes_factors: bool = True) -> None:
         self.kind, self.is_schedule = kind, is_schedule
         self.has_met_a_guard = False
-        self._settings = ["init_scale", *_FACTORS * takes_factors, "growth_interval"]
+        self._settings = ["init_scale", *(_FACTORS if takes_factors else ()), "growth_interval"]
         self.takes_enabled = not is_schedule and takes(kind, "enabled")
         self._device = {"device": DEVICE} if not is_schedule and takes(kind, "device") else {}
 
@@ -38,7 +38,7 @@ class Constructor:
         arguments = asdict(op)
         if op.init_scale == 1:
             arguments["init_scale"] = 1  # an int, as in init_scale=2**16
-        names = [*self._settings, *["enabled"] * self.takes_enabled]
+        names = [*self._settings, "enabled"] if self.takes_enabled else self._settings
         return self.kind(**self._device, **{name: arguments[name] for name in names})
 
     def for_a_trial(self) -> Any:

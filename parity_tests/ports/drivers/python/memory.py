@@ -1,4 +1,4 @@
-"""Counts, exactly, what this process keeps alive of torch's."""
+"""This counts, exactly, what this process keeps alive of torch's."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""Calls a libtorch operator as a Python program would, since a port may look at how it is named."""
+"""This calls an operator as a Python program would, since a port may look at how it is named."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -21,8 +21,8 @@ _ONLY_IN_ATEN = frozenset({
 
 
 def run(operator: str, arguments: Sequence[Argument], device: str) -> list[str]:
-    """The dtypes of its results."""
-    result = _function(operator)(*(_value(argument, device) for argument in arguments))
+    """Returns the dtypes of its results."""
+    result = _function(operator)(*(value_of(argument, device) for argument in arguments))
     results = result if isinstance(result, tuple) else [result]
     return [name_of(tensor.dtype) for tensor in results if isinstance(tensor, torch.Tensor)]
 
@@ -34,17 +34,15 @@ def _function(operator: str) -> Callable[..., Any]:
     places = [(functional, _UNDER_ANOTHER_NAME.get(name, name)), (torch, name)]
     if family in ("linalg", "fft"):
         places = [(getattr(torch, family), rest)]
-    if operator == "norm.names_ScalarOpt_dim":
-        places = [(torch._C._VariableFunctions, name)]
     for module, attribute in places if operator not in _ONLY_IN_ATEN else ():
         if function := getattr(module, attribute, None):
             return function  # type: ignore[no-any-return]
     return getattr(getattr(torch.ops.aten, name), overload or "default")  # type: ignore[no-any-return]
 
 
-def _value(argument: Argument, device: str) -> object:
+def value_of(argument: Argument, device: str) -> object:
     if isinstance(argument, tuple):
-        return [_value(item, device) for item in argument]
+        return [value_of(item, device) for item in argument]
     if not isinstance(argument, Operand):
         return argument
     options: dict[str, Any] = {"dtype": getattr(torch, argument.dtype), "device": device}

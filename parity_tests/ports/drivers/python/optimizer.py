@@ -1,4 +1,4 @@
-"""The optimizer that a port is tried on."""
+"""This is the optimizer that a port is tried on."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,11 +8,11 @@ import torch
 
 
 class LostArguments(Exception):
-    pass
+    """The scaler did not hand step's arguments on to the optimizer."""
 
 
 class Sgd(torch.optim.Optimizer):
-    """SGD at rate 1 or 0, with a momentum of a half or none: every processor rounds that alike.
+    """This is SGD at rate 1 or 0, with a momentum of 0.5 or 0, which all processors round alike.
 
     It is set up as if unpickled, since torch's own way imports its compiler, which takes seconds.
     """
@@ -25,7 +25,7 @@ class Sgd(torch.optim.Optimizer):
         fused: bool = False,
         rate: float = 1,
     ) -> None:
-        defaults = {"lr": float(rate), "momentum": 0.5 * momentum}
+        defaults = {"lr": float(rate), "momentum": 0.5 if momentum else 0.0}
         defaults |= {"fused": True} if fused else {}  # RMSprop, for one, has no such key
         param_groups = [{"params": list(group), **defaults} for group in groups]
         self.__setstate__(
@@ -79,6 +79,6 @@ class Sgd(torch.optim.Optimizer):
 
 
 def _require_one_float32(name: str, handed: Any) -> None:
-    """As torch's fused optimizers do."""
+    """torch's fused optimizers are as strict."""
     if handed is not None and (getattr(handed, "dtype", None) != torch.float32 or handed.dim()):
         raise TypeError(f"A fused optimizer needs {name} as a 0-dim float32, not {handed!r}.")

@@ -1,4 +1,4 @@
-"""Calls on a port's `autocast`. The state is read from libtorch, so a port cannot misreport it."""
+"""This calls a port's `autocast`. The state is read from libtorch, so it cannot be misreported."""
 
 from contextlib import AbstractContextManager, suppress
 from typing import Any, assert_never, cast
@@ -13,11 +13,10 @@ from parity_tests.protocol.answers import Flags, Output
 
 
 class Regions:
-    """One thread's open regions."""
+    """These are one thread's open regions."""
 
     def __init__(self, autocast: Any, traits: Traits) -> None:
-        self._autocast, self._reuses = autocast, traits.reuses_regions
-        self._is_enabled_by_default = traits.is_enabled_by_default
+        self._autocast, self._traits = autocast, traits
         self._thrown = 0
         self._open: list[AbstractContextManager[object]] = []
         self._prepared: dict[tuple[object, ...], AbstractContextManager[object]] = {}
@@ -27,9 +26,8 @@ class Regions:
             case ops.Prepare():
                 self._prepared[astuple(op)] = self._build(op)
             case ops.Enter():
-                region = (self._prepared.get if self._reuses else self._prepared.pop)(
-                    astuple(op), None
-                )
+                take = self._prepared.get if self._traits.reuses_regions else self._prepared.pop
+                region = take(astuple(op), None)
                 if region is None or any(region is held for held in self._open):
                     region = self._build(op)
                 region.__enter__()
@@ -46,7 +44,7 @@ class Regions:
                 assert_never(op)
 
     def call_in(self, op: ops.CallInRegion, weight: torch.Tensor) -> Output:
-        region: Any = self._build(ops.Enter(dtype=op.dtype, enabled=op.enabled))
+        region = self._build(ops.Enter(dtype=op.dtype, enabled=op.enabled))
         seen: list[float] = []
 
         def function(one: torch.Tensor, *, result: float = 0) -> float:
@@ -75,37 +73,33 @@ class Regions:
         self._thrown = 0
         _set_flags(ops.SetFlags("cpu", "bfloat16", enabled=False, cache_enabled=True))
         _set_flags(ops.SetFlags("cuda", "float16", enabled=False, cache_enabled=True))
-        while torch.autocast_increment_nesting() < 1:
+        while torch.autocast_increment_nesting() < 1:  # a port may have left it below 0
             pass
         while torch.autocast_decrement_nesting() > 0:
             pass
         torch.clear_autocast_cache()
 
-    def _build(self, op: ops.Enter | ops.Prepare) -> AbstractContextManager[object]:
+    def _build(self, op: ops.Enter | ops.Prepare) -> Any:
         arguments: dict[str, Any] = {"device_type": op.device, "enabled": op.enabled}
-        if op.enabled and op.cache_enabled is None and self._is_enabled_by_default:
+        if op.enabled and op.cache_enabled is None and self._traits.is_enabled_by_default:
             del arguments["enabled"]  # as in most loops
         if op.dtype is not None:
             arguments["dtype"] = getattr(torch, op.dtype)
         if op.cache_enabled is not None:
             arguments["cache_enabled"] = op.cache_enabled
-        region: AbstractContextManager[object] = self._autocast(**arguments)
-        return region
+        return self._autocast(**arguments)
 
     def _exit_by_exception(self) -> None:
         # By turns, since a clean-up that is written for errors misses Ctrl-C.
         self._thrown += 1
-        thrown = (
-            LookupError("thrown inside the region") if self._thrown % 2 else KeyboardInterrupt()
-        )
+        kind = LookupError if self._thrown % 2 else KeyboardInterrupt
+        thrown = kind("thrown inside the region")
         try:
-            swallowed = self._open.pop().__exit__(type(thrown), thrown, None)
-        except type(thrown) as error:
+            if self._open.pop().__exit__(kind, thrown, None):
+                raise RuntimeError("The region swallowed an exception.")
+        except kind as error:
             if error is not thrown:
                 raise
-        else:
-            if swallowed:
-                raise RuntimeError("The region swallowed an exception.")
 
 
 def _set_flags(op: ops.SetFlags) -> None:

@@ -1,4 +1,4 @@
-"""Calls on a port's `GradScaler`."""
+"""This makes the calls on a port's `GradScaler`."""
 
 import io
 from typing import Any, assert_never
@@ -11,6 +11,7 @@ from parity_tests.ports.drivers.python.values import output_of, summary, tensor_
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Output, SavedState
 
+ScalingOp = ops.ScalerOp | ops.WatchOp | ops.NewScaler | ops.Forward | ops.Advance
 SETTINGS = ("growth_factor", "backoff_factor", "growth_interval")
 _NUMBERS, _COUNTS = ("scale", *SETTINGS[:2]), ("growth_interval", "_growth_tracker")
 
@@ -27,7 +28,7 @@ class Scaling:
         self._loss: torch.Tensor | None = None
         self._is_read, self._loss_changed = True, False
 
-    def apply(self, op: ops.ScalerOp | ops.WatchOp | ops.NewScaler | ops.Forward) -> Output | None:
+    def apply(self, op: ScalingOp) -> Output | None:
         scaler = self._scaler
         match op:
             case ops.NewScaler():
@@ -44,6 +45,8 @@ class Scaling:
                 scaler.step(optimizer, **optimizer.due)
             case ops.Update():
                 scaler.update()
+            case ops.Advance():
+                scaler.update(op.found_inf)
             case ops.Unscale():
                 scaler.unscale_(self._tensors.optimizers[op.optimizer])
             case ops.UpdateTo():
@@ -83,11 +86,8 @@ class Scaling:
                 assert_never(op)
         return None
 
-    def advance(self, op: ops.Advance) -> None:
-        self._scaler.update(op.found_inf)
-
     def read(self) -> dict[str, Any]:
-        """Its fields of an observation."""
+        """Returns its fields of an observation."""
         seen: dict[str, Any] = {"loss_changed": self._loss_changed}
         self._loss_changed = False
         if self._scaler is not None and self._is_read:

@@ -28,7 +28,7 @@ class _Scheduled(GradScaler):
         super().__init__(**settings, guarded=False)
         del settings["device"]
         self._schedule = new_schedule(ops.NewScaler(**settings))
-        self._follow_the_schedule()
+        self._take_its_scale()
 
     def update(self, new_scale: object = None) -> None:
         is_overflow = self._state.worst_found is Found.OVERFLOW
@@ -36,9 +36,9 @@ class _Scheduled(GradScaler):
         try:
             self._schedule.update(is_overflow)
         finally:
-            self._follow_the_schedule()
+            self._take_its_scale()
 
-    def _follow_the_schedule(self) -> None:
+    def _take_its_scale(self) -> None:
         if self.is_enabled():
             scale = float(self._schedule.get_scale())
             self._state = replace(self._state, scale=scale, profile=_Unrounded())

@@ -1,4 +1,4 @@
-"""The parameters and optimizers that a port is tried on."""
+"""These are the parameters and optimizers that a port is tried on."""
 
 import math
 from collections import deque
@@ -51,7 +51,7 @@ class Tensors:
                 assert_never(op)
 
     def loss_with(self, gradients: Mapping[str, list[float]]) -> torch.Tensor:
-        """A loss whose gradients are the given ones. No operator in it is subject to autocast."""
+        """Returns a loss with these gradients. No operator in it is subject to autocast."""
         terms = []
         for name, values in gradients.items():
             parameter = self.parameters[name]
@@ -62,14 +62,14 @@ class Tensors:
         return sum(terms[1:], terms[0])
 
     def model_loss(self, op: ops.Forward) -> torch.Tensor:
-        """Layers of width one: a longer dot product would depend on the BLAS in use."""
+        """The layers have a width of one, since a longer dot product would depend on the BLAS."""
         hidden = tensor_of([op.input], torch.float32)
         for name in op.layers:
             hidden = torch.matmul(hidden, self.parameters[name]).unsqueeze(0)
         return torch.nn.functional.mse_loss(hidden, torch.full_like(hidden, 0.5))
 
     def read(self) -> dict[str, Any]:
-        """Its fields of an observation. Steps are told of once."""
+        """Returns its fields of an observation. Each step is reported only once."""
         seen: dict[str, Any] = {
             "parameters": {name: values_of(held) for name, held in self.parameters.items()},
             "gradients": self._gradients(),
@@ -93,9 +93,9 @@ class Tensors:
 
     def _note_step(self, name: str, optimizer: Sgd) -> None:
         self._steps[name] = self._steps.get(name, 0) + 1
-        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
         for key, parameter in self.parameters.items():
-            if id(parameter) in held and parameter.grad is not None:
+            if parameter in held and parameter.grad is not None:
                 self._stepped_on[key] = values_of(parameter.grad)
 
     def _renew(self, op: ops.NewOptimizer) -> None:
@@ -105,17 +105,13 @@ class Tensors:
         self.optimizers[op.optimizer] = Sgd(groups, on_step, op.momentum, op.fused, op.rate)
 
     def _share_buffer(self) -> None:
-        found = ((parameter, parameter.grad) for parameter in self.parameters.values())
-        shared = [
-            (p, g)
-            for p, g in found
-            if g is not None and g.dtype == torch.float32 and not g.is_sparse
-        ]
-        self._buffer = torch.cat([tensor_of([], torch.float32), *(g.flatten() for _, g in shared)])
+        found = {p: p.grad for p in self.parameters.values() if p.grad is not None}
+        shared = {p: g for p, g in found.items() if g.dtype == torch.float32 and not g.is_sparse}
+        self._buffer = torch.cat([tensor_of([], torch.float32), *map(torch.ravel, shared.values())])
         start = 0
-        for parameter, gradient in shared:
-            parameter.grad = self._buffer.narrow(0, start, gradient.numel()).view_as(parameter)
-            start += gradient.numel()
+        for parameter in shared:
+            parameter.grad = self._buffer.narrow(0, start, parameter.numel()).view_as(parameter)
+            start += parameter.numel()
 
     def _add(self, op: ops.AddParameters) -> None:
         for name in op.names:

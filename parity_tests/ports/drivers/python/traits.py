@@ -1,4 +1,4 @@
-"""Finds out, by trying, what a Python port offers and what stays unseen."""
+"""This finds out, by trying, what a Python port offers and what stays unseen."""
 
 import inspect
 import math
@@ -11,21 +11,15 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
-from parity_tests.ports.drivers.python.borrowed import adds_nothing
 from parity_tests.ports.drivers.python.constructor import Constructor, takes
 from parity_tests.ports.drivers.python.optimizer import LostArguments, Sgd
 from parity_tests.ports.drivers.python.scaling import SETTINGS, state_dict
-from parity_tests.ports.drivers.python.values import tensor_of
-from parity_tests.protocol import ops
-from parity_tests.protocol.features import (
-    SCHEDULE,
-    WITH_A_SCALER,
-    WITH_AUTOCAST,
-    WITH_EITHER,
-    Feature,
-    Lack,
-)
+from parity_tests.ports.drivers.python.values import DEVICE, tensor_of
+from parity_tests.protocol import VERSION, ops
+from parity_tests.protocol.answers import Greeting
+from parity_tests.protocol.features import SCHEDULE, WITH_A_SCALER, WITH_AUTOCAST, Feature, Lack
 
+_ENTRIES = {"scale", "step", "update", "__enter__", "__exit__"}
 _METHODS = {
     Feature.UNSCALE: ["unscale_"],
     Feature.STATE: ["state_dict", "load_state_dict"],
@@ -37,7 +31,7 @@ class Traits:
     """A call that throws here is a fault, which the cases will show."""
 
     def __init__(self, port: Any) -> None:
-        self.offers: set[str] = set(WITH_EITHER)
+        self.offers: set[str] = {Feature.REPEAT, Feature.SURROUNDINGS, Feature.MEMORY}
         # Any collection of words will do, and so will one word.
         lacks = getattr(port, "LACKS", ())
         words = lacks if isinstance(lacks, str) else " ".join(map(str, lacks))
@@ -57,6 +51,15 @@ class Traits:
             self._try_autocast(autocast)
         if scaler_class is not None and autocast is not None:
             self.offers.add(Feature.MODEL)
+
+    def greeting(self, name: str) -> Greeting:
+        versions = {
+            "torch": str(torch.__version__),
+            "instructions": torch.backends.cpu.get_cpu_capability(),
+            "device": DEVICE,
+        }
+        offers, lacks = sorted(self.offers), sorted(self.lacks)
+        return Greeting(VERSION, name, offers, versions, self.borrowed, self.unseen, lacks)
 
     def _try_schedule(self, new: Constructor) -> None:
         schedule = new.for_a_trial()
@@ -103,13 +106,25 @@ class Traits:
         if not self.reuses_regions:
             self.unseen.append("a second use of one region object, which it refuses")
 
-    def _note_order(self, own: Any, torchs: Any) -> None:
+    def _note_order(self, port: Any, torchs: Any) -> None:
         """We pass arguments by keyword, and a user's loop may not."""
         order = list(_parameters(torchs))
-        given = _parameters(own).items()
+        given = _parameters(port).items()
         names = [name for name, p in given if name in order and p.kind is not p.KEYWORD_ONLY]
         if names != sorted(names, key=order.index):
             self.unseen.append(f"{torchs.__name__}'s arguments by position, in another order")
+
+
+def adds_nothing(instance: object, original: type) -> bool:
+    """Tells torch's own class, even in a subclass or a wrapper. With itself, it shows nothing."""
+    methods = {name: m for name, m in vars(original).items() if inspect.isfunction(m)}
+    del methods["__init__"]
+    entries = (getattr(instance, name, None) for name in _ENTRIES & methods.keys())
+    owner, *others = {getattr(entry, "__self__", None) for entry in entries}
+    return not others and all(
+        getattr(getattr(owner, name, None), "__func__", None) is method
+        for name, method in methods.items()
+    )
 
 
 def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
@@ -120,9 +135,9 @@ def _parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def _takes_arguments_for_the_optimizer(new: Constructor) -> bool:
-    """By trying, since a wrapper may take any arguments for a step that takes none."""
+    """Finds out by trying, since a wrapper may take any arguments for a step that takes none."""
     weight = torch.nn.Parameter(tensor_of([1.0], torch.float32))
-    optimizer = Sgd([[weight]], lambda own: None)
+    optimizer = Sgd([[weight]], lambda stepped: None)
     optimizer.due = {"argument": 1}
     try:
         scaler = new.for_a_trial()
@@ -136,15 +151,13 @@ def _takes_arguments_for_the_optimizer(new: Constructor) -> bool:
 def _trial(new: Constructor, updates: bool, fused: bool) -> list[str]:
     """A port that treats a fused optimizer like any other is right, though not in torch's way."""
     seen: list[str] = []
+
+    def note_step(stepped: Sgd) -> None:
+        seen.append(f"{hasattr(stepped, 'found_inf')} {weight.grad}")
+
     for gradient, unscales in ((1.0, False), (math.inf, False), (1.0, True), (math.inf, True)):
         weight = torch.nn.Parameter(tensor_of([1.0], torch.float32))
-        optimizer = Sgd(
-            [[weight]],
-            lambda own: seen.append(
-                f"{hasattr(own, 'found_inf')} {own.param_groups[0]['params'][0].grad}"
-            ),
-            fused=fused,
-        )
+        optimizer = Sgd([[weight]], note_step, fused=fused)
         try:
             scaler = new.for_a_trial()
             scaler.scale((weight * gradient).sum()).backward()

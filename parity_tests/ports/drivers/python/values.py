@@ -1,4 +1,4 @@
-"""Between tensors and the protocol's lists of floats."""
+"""This converts between tensors and the protocol's lists of floats."""
 
 import os
 from collections.abc import Sequence

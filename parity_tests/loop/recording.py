@@ -1,33 +1,31 @@
-"""What one run of the loop is asked to do, and what was seen in it.
+"""This is what one run of the loop is asked to do, and what was seen in it.
 
 A weight or a scaler is known by a number, in the order in which the run met it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import NamedTuple
 
 Line = str | None  # FILE:LINE of the user's code, where that can be known
-Tensor = tuple[int, str]  # a weight, and "" for itself or the name of its optimizer state
+Slot = tuple[int, str]  # a weight, and "" for itself or the name of its optimizer state
 
 MOST_OVERFLOWS = 8  # in a row, for a scaler with hysteresis
 
 
-@dataclass(frozen=True)
-class Overflow:
+class Overflow(NamedTuple):
     step: int
     losses: int  # so many are scaled in that step; a loop that tries again gets clean ones
     without_nan: bool = False  # backward makes NaN of most infs, and some loops look only for NaN
 
 
-@dataclass(frozen=True)
-class Plan:
+class Conditions(NamedTuple):
     steps: int
     scale: float | None = None  # None runs the loop as written; a number runs it in float32
     staggered: bool = False  # every second scaler starts at half of it, to tell them apart
     backoff: float | None = None
     overflow: Overflow | None = None
-    follow: int | None = None  # the weight whose gradient is followed through the last step
+    monitored: int | None = None  # the weight whose gradient is monitored through the last step
 
     def __str__(self) -> str:
         if self.overflow:
@@ -35,17 +33,15 @@ class Plan:
         return f"with autocast off, at scale {self.scale:g}" if self.scale else "as written"
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     line: Line
     scaler: int
     scale: float
     accumulates: bool  # an earlier loss of this step has left gradients
 
 
-@dataclass(frozen=True)
-class Inspection:
-    """A scaler's first look at an optimizer's gradients, in `unscale_` or `step`."""
+class Inspection(NamedTuple):
+    """A scaler looks at an optimizer's gradients for the first time, in `unscale_` or `step`."""
 
     line: Line
     scaler: int
@@ -54,16 +50,14 @@ class Inspection:
     was_injected: bool
 
 
-@dataclass(frozen=True)
-class DirectStep:
-    """An `optimizer.step()` that no scaler called."""
+class DirectStep(NamedTuple):
+    """This is an `optimizer.step()` that no scaler called."""
 
     line: Line
     weights: frozenset[int]
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     line: Line
     scaler: int
     before: float
@@ -71,18 +65,17 @@ class Update:
     by_hand: bool  # the loop gave the scale, or took away the backoff
 
 
-@dataclass(frozen=True)
-class Touch:
-    """A change of the followed gradient. The digest is of its value with the scale taken out."""
+class Change(NamedTuple):
+    """The monitored gradient has changed. The digest is of its value with the scale taken out."""
 
-    kind: Literal["left over", "backward", "scaled", "unscaled"]
+    kind: str  # left over, backward, scaled or unscaled
     line: Line
     digest: bytes
 
 
 @dataclass
-class Step:
-    """From a first `scale()` to the first one after `update()`."""
+class RecordedStep:
+    """It lasts from a first `scale()` to the first one after `update()`."""
 
     number: int
     scalings: list[Scaling] = field(default_factory=list)
@@ -96,8 +89,8 @@ class Step:
     schedulers: list[Line] = field(default_factory=list)
     # Only where an overflow was injected and backward met it:
     is_injected: bool = False
-    changed: list[Tensor] = field(default_factory=list)  # up to the last step() or update()
-    changed_later: list[Tensor] = field(default_factory=list)
+    changed: list[Slot] = field(default_factory=list)  # up to the last step() or update()
+    changed_later: list[Slot] = field(default_factory=list)
 
     @property
     def scale(self) -> float:
@@ -117,14 +110,14 @@ class Step:
 
     @property
     def trains(self) -> bool:
-        """Whether it moved a weight that the scaler answers for."""
+        """It trains if it moves a weight that the scaler answers for."""
         return not self.overflowed and bool(self.moved & (self.inspected or self.moved))
 
 
 @dataclass
-class Trace:
-    plan: Plan
-    steps: list[Step] = field(default_factory=list)
+class Recording:
+    conditions: Conditions
+    steps: list[RecordedStep] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     was_stopped: bool = False
     error: BaseException | None = None
@@ -132,11 +125,12 @@ class Trace:
     has_disabled_scaler: bool = False
     has_float16_gradients: bool = False
     spoilt_buffers: list[tuple[int, str]] = field(default_factory=list)  # since which step
-    touches: list[Touch] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
 
-    def name(self, tensor: Tensor) -> str:
+    def name(self, tensor: Slot) -> str:
         weight, state = tensor
         return f"{state} of {self.names[weight]}" if state else self.names[weight]
 
 
-Run = Callable[[Plan], Trace]
+Rerun = Callable[[Conditions], Recording]
+Progress = Callable[[str], None]  # is told where the loop is, in case it hangs or dies there

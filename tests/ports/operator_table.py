@@ -1,4 +1,4 @@
-"""python -m parity_tests.ports.drivers.operator_table: prints python_ref/state/operators.json anew.
+"""python -m tests.ports.operator_table: prints python_ref/state/operators.json anew.
 
 Finds each operator's rule by running torch. A spy stands just below autocast and sees the casts,
 so no kernel runs, and CUDA's rules need only fake tensors.
@@ -18,8 +18,26 @@ from torch.utils._pytree import tree_leaves
 
 from parity_tests.ports.drivers.python import operators
 from parity_tests.protocol.operands import Operand, in_dtypes
-from parity_tests.protocol.operator_samples import SAMPLES
+from parity_tests.protocol.operator_samples import SAMPLES as RUNNABLE
 from python_ref.state.operators import Rule, rules
+
+_M, _B, _IMAGE = Operand((2, 2)), Operand((1, 2, 2)), Operand((1, 1, 2, 2))
+_NAMED, _ONES, _ZEROS = Operand((2,), named=True), (1, 1), (0, 0)
+# These serve only to find the rule. The first six need a GPU, and torch runs the last two nowhere.
+SAMPLES = RUNNABLE | {
+    "cudnn_convolution": (_IMAGE, _IMAGE, _ZEROS, _ONES, _ONES, 1, *[False] * 3),
+    "cudnn_convolution_transpose": (_IMAGE, _IMAGE, _ZEROS, _ZEROS, _ONES, _ONES, 1, *[False] * 3),
+    "_scaled_dot_product_flash_attention": (_IMAGE, _IMAGE, _IMAGE),
+    "_thnn_fused_gru_cell": (Operand((2, 6)), Operand((2, 6)), _M),
+    "_thnn_fused_lstm_cell": (Operand((2, 8)), Operand((2, 8)), _M),
+    # Its rule would cast float32 weights with cuDNN itself, which fake tensors cannot do.
+    "_cudnn_rnn": (
+        _B, (Operand((2, 2), "float16"),) * 2, 2, None, _B, None, 0, 2, 0, 1, False, 0.0, False,
+        False, (), None,
+    ),
+    "norm.names_ScalarOpt_dim": (_NAMED, 2, ("N",)),
+    "index_copy.dimname": (_NAMED, "N", Operand((2,), "int64", "zeros"), _NAMED),
+}  # fmt: skip
 
 
 class _Seen(BaseException):
@@ -73,7 +91,12 @@ def _runs_in(operator: str, device: str, first: Any, others: Any) -> torch.dtype
     sample = [replace(a, named=False) if isinstance(a, Operand) else a for a in SAMPLES[operator]]
     try:
         with _spying_on(operator, device), FakeTensorMode() if device == "cuda" else nullcontext():
-            operators.run(operator, in_dtypes(sample, first, others), device)
+            arguments = in_dtypes(sample, first, others)
+            if operator == "norm.names_ScalarOpt_dim":  # no public function takes its arguments
+                torch._C._VariableFunctions.norm(
+                    *(operators.value_of(a, device) for a in arguments)
+                )
+            operators.run(operator, arguments, device)
     except _Seen as seen:
         told = [given for given in seen.args if isinstance(given, torch.dtype)]
         tensors = [given for given in seen.args if isinstance(given, torch.Tensor)]

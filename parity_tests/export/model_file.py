@@ -1,4 +1,4 @@
-"""Writes a model as one file that Java's ExportedModel runs. docs/own-model.md has the format."""
+"""This writes a model as one file that Java's ExportedModel runs."""
 
 import json
 import traceback
@@ -45,7 +45,7 @@ def export(
         "libtorch": torch.__version__.partition("+")[0],
         "weights": [weight.described() for weight in weights.all],
         "source": "".join(graph.source() for graph in graphs),
-        **{graph.name: graph.script.plan for graph in graphs},
+        **{graph.name: graph.script.outline for graph in graphs},
     }
     tensors = {weight.name: weight.original for weight in weights.all}
     metadata = {"format": MODEL_FORMAT, "version": VERSION, "model": json.dumps(description)}
@@ -54,9 +54,9 @@ def export(
     notes += [
         f"A batch of one row is refused in {g.name}." for g in graphs if not g.sizes.takes_one_row
     ]
-    return notes + [f"{at_rest} modules are in evaluation mode, and stay so in training."] * bool(
-        at_rest
-    )
+    if at_rest:
+        notes.append(f"{at_rest} modules are in evaluation mode, and stay so in training.")
+    return notes
 
 
 @contextmanager
@@ -72,7 +72,7 @@ def _left_as_it_was(model: nn.Module, weights: Weights) -> Iterator[None]:
 
 
 class _Graph:
-    """Of the model in its present mode."""
+    """This is the graph of the model in its present mode. It is tried as it is made."""
 
     def __init__(
         self, name: str, model: nn.Module, weights: Weights, region: Region,
@@ -120,10 +120,10 @@ class _Graph:
                 with users_code("model(*batch)"):
                     trial = self._new_trial(batch)
             except CouldNotRun:
-                if batch is shorter:  # our own doing: an index may be out of range now
+                if batch is shorter:  # since we have cut it, an index may be out of range now
                     continue
                 raise
-            if difference := trial.difference(compiled, self.script.plan):
+            if difference := trial.difference(compiled, self.script.outline):
                 raise CouldNotRun(
                     f"The {self.name} graph does not give eager torch's bits: {difference}. Export "
                     "loses custom backward passes, gradient hooks, and what Python itself keeps or "
@@ -131,7 +131,7 @@ class _Graph:
                 )
         try:
             self.sizes.takes_one_row = not self._new_trial(one_row).difference(
-                compiled, self.script.plan
+                compiled, self.script.outline
             )
         except Exception:  # batch norm, for one, may need two rows
             self.sizes.takes_one_row = False

@@ -1,4 +1,4 @@
-"""python -m parity_tests.protocol.schema: prints the protocol's JSON Schema."""
+"""python -m tests.protocol.schema: prints the protocol's JSON Schema."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""One gradient, looked at after every torch call of one step, to find the line that spoils it."""
+"""This looks at one gradient after every torch call of a step, to find the line that spoils it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,32 +6,33 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parity_tests.loop.recording import Change, Line
 from parity_tests.loop.tensors import digest, plain
-from parity_tests.loop.trace import Line, Touch
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 
 
-class Follower(TorchFunctionMode):
-    def __init__(self, touches: list[Touch], line: Callable[[], Line]) -> None:
+class Monitor(TorchFunctionMode):
+    def __init__(self, changes: list[Change], line: Callable[[], Line]) -> None:
         super().__init__()
-        self._touches, self._line = touches, line
+        self._changes, self._line = changes, line
         self._weight: torch.Tensor | None = None
         self._scale: float | None = None
         self._last = b""
 
     def start(self, weight: torch.Tensor, scale: float) -> None:
-        self._scale = scale
-        self._last = self._digest(weight)
-        self._touches.append(Touch("left over", self._line(), self._last))
-        self._weight = weight
+        """Only the first call has an effect."""
+        if not self._changes:
+            self.resume(weight, scale)
+            self._changes.append(Change("left over", self._line(), self._last))
 
     def pause(self) -> torch.Tensor | None:
         weight, self._weight = self._weight, None
         return weight
 
-    def resume_unscaled(self, weight: torch.Tensor) -> None:
-        self._scale = None
+    def resume(self, weight: torch.Tensor, scale: float | None) -> None:
+        """The scale is None once the gradient has been unscaled."""
+        self._scale = scale
         self._last = self._digest(weight)
         self._weight = weight
 
@@ -39,12 +40,9 @@ class Follower(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if self._weight is not None and (now := self._digest(self._weight)) != self._last:
             self._last = now
-            if func in _BACKWARD:
-                self._touches.append(Touch("backward", self._line(), now))
-            else:
-                self._touches.append(
-                    Touch("scaled" if self._scale else "unscaled", self._line(), now)
-                )
+            stage = "scaled" if self._scale else "unscaled"
+            kind = "backward" if func in _BACKWARD else stage
+            self._changes.append(Change(kind, self._line(), now))
         return result
 
     def _digest(self, weight: torch.Tensor) -> bytes:

@@ -1,6 +1,7 @@
-"""`check_loop`, which the command line only calls."""
+"""This runs a loop as written and then under each law, and makes the report."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -8,8 +9,8 @@ from parity_tests.errors import CouldNotRun
 from parity_tests.loop import overflow_law, scale_law
 from parity_tests.loop.faults import NotShown, fault
 from parity_tests.loop.recorder import record
+from parity_tests.loop.recording import Conditions, Progress, Recording, Rerun
 from parity_tests.loop.report import Fault, LoopReport
-from parity_tests.loop.trace import Plan, Run, Trace
 from parity_tests.output.text import count
 
 _FEWEST_STEPS, _MOST_STEPS = 3, 100
@@ -27,15 +28,13 @@ def check_loop(function: Callable[[], object]) -> LoopReport:
             f"check_loop takes the function that trains, and not a {type(function).__name__}. "
             "Write check_loop(train), without calling it."
         )
-    return judge(function, getattr(function, "__name__", "the loop"), lambda where: None)
+    return apply_laws(function, getattr(function, "__name__", "the loop"), lambda where: None)
 
 
-def judge(function: Callable[[], object], name: str, progress: Callable[[str], None]) -> LoopReport:
-    def run(plan: Plan) -> Trace:
-        return record(function, plan, progress)
-
+def apply_laws(function: Callable[[], object], name: str, progress: Progress) -> LoopReport:
+    run = partial(record, function, progress)
     report = LoopReport(name, str(torch.__version__))
-    written = run(Plan(_MOST_STEPS))
+    written = run(Conditions(_MOST_STEPS))
     if written.error:
         raise CouldNotRun(f"No verdict: {NotShown.of(written)}") from written.error
     try:
@@ -49,41 +48,47 @@ def judge(function: Callable[[], object], name: str, progress: Callable[[str], N
     return report
 
 
-def _require_steps(trace: Trace) -> None:
-    if trace.error:
-        raise NotShown.of(trace)
-    if not trace.has_scaled and trace.has_disabled_scaler:
+def _require_steps(recording: Recording) -> None:
+    if recording.error:
+        raise NotShown.of(recording)
+    if not recording.has_scaled and recording.has_disabled_scaler:
         raise NotShown(
             "the loop uses no enabled scaler. One for CUDA, which is the default, disables itself "
             'where there is no GPU: write GradScaler("cpu") there.'
         )
-    if not trace.has_scaled:
+    if not recording.has_scaled:
         raise NotShown(
             "the loop uses no enabled scaler: it never calls scale() on a GradScaler of torch or "
             "python_ref. Train in float16, with GradScaler(device) and scaler.scale(loss)."
         )
-    if len(trace.steps) < _FEWEST_STEPS:
+    if len(recording.steps) < _FEWEST_STEPS:
         raise NotShown(
-            f"the loop takes too few steps: {len(trace.steps)} in the run {trace.plan}. It needs "
-            f"at least {_FEWEST_STEPS}, each of which ends with scaler.update()."
+            f"the loop takes too few steps: {len(recording.steps)} in the run "
+            f"{recording.conditions}. It needs at least {_FEWEST_STEPS}, each of which ends with "
+            "scaler.update()."
         )
 
 
-def _faults_as_written(trace: Trace) -> Iterator[Fault]:
+def _faults_as_written(recording: Recording) -> Iterator[Fault]:
     # The last step is left out, since a loop may clear the cache by hand as it starts the next.
-    if step := next((step for step in trace.steps[:-1] if step.in_caching_region), None):
+    if step := next((step for step in recording.steps[:-1] if step.in_caching_region), None):
         seen = f"Step {step.number} is taken inside an autocast region that caches weights."
         yield fault("step-in-a-caching-region", step.number, seen, line=step.in_caching_region[0])
     # Weights that are spoilt spoil the buffers too, and are the cause to report.
-    spoilt = next((step.number for step in trace.steps if step.non_finite), len(trace.steps))
-    if buffers := [found for found in trace.spoilt_buffers if found[0] <= spoilt]:
+    spoilt = next(
+        (step.number for step in recording.steps if step.non_finite), len(recording.steps)
+    )
+    if buffers := [found for found in recording.spoilt_buffers if found[0] <= spoilt]:
         number, name = min(buffers, key=lambda found: found[0])
         seen = f"From step {number} on, {name} holds inf or NaN."
         yield fault("buffer-is-not-finite", number, seen, tensor=name)
 
 
-def _try_the_laws(run: Run, report: LoopReport) -> None:
-    low, high = run(Plan(_MOST_STEPS, _LOW)), run(Plan(_MOST_STEPS, _HIGH, staggered=True))
+def _try_the_laws(run: Rerun, report: LoopReport) -> None:
+    low, high = (
+        run(Conditions(_MOST_STEPS, _LOW)),
+        run(Conditions(_MOST_STEPS, _HIGH, staggered=True)),
+    )
     _require_steps(low)
     if not any(step.trains for step in low.steps):
         scale_law.require_repeatable(run, low)
@@ -96,9 +101,7 @@ def _try_the_laws(run: Run, report: LoopReport) -> None:
     if isinstance(compared, Fault):
         report.faults.append(compared)
     else:
-        report.limits.append(
-            f"{count(compared, 'step')} of {len(low.steps)} compared at two scales"
-        )
+        report.tried.append(f"{count(compared, 'step')} of {len(low.steps)} compared at two scales")
     trials = overflow_law.check(run, low, compare_backoffs=not isinstance(compared, Fault))
     if isinstance(trials, Fault):
         report.faults.append(trials)
@@ -111,11 +114,11 @@ def _try_the_laws(run: Run, report: LoopReport) -> None:
         )
 
 
-def _note_trials(trials: list[Trace], report: LoopReport) -> None:
+def _note_trials(trials: list[Recording], report: LoopReport) -> None:
     steps = [overflow_law.injected(trial)[0] for trial in trials]
     numbers = " and ".join(map(str, sorted({step.number for step in steps})))
     stopped = ", then stopped" if trials[0].was_stopped else ""
-    report.limits.append(
+    report.tried.append(
         f"overflow injected at step {numbers}, watched up to step {len(trials[0].steps)}{stopped}"
     )
     if step := next((step for step in steps if step.schedulers), None):
@@ -126,14 +129,14 @@ def _note_trials(trials: list[Trace], report: LoopReport) -> None:
         )
 
 
-def _note_limits(written: Trace, report: LoopReport) -> None:
+def _note_limits(written: Recording, report: LoopReport) -> None:
     steps = written.steps
     if written.was_stopped:
-        report.limits.append(f"other runs stopped after step {len(steps)}")
+        report.tried.append(f"other runs stopped after step {len(steps)}")
     inspected = frozenset().union(*(step.inspected for step in steps))
     if unscaled := sorted(set().union(*(step.moved for step in steps)) - inspected):
         more = f" and {len(unscaled) - 1} more" if unscaled[1:] else ""
-        report.limits.append(f"trained without the scaler: {written.names[unscaled[0]]}{more}")
+        report.tried.append(f"trained without the scaler: {written.names[unscaled[0]]}{more}")
     if step := next((step for step in steps if step.non_finite), None):
         raise NotShown(
             f"as written, {written.names[step.non_finite[0]]} is inf or NaN after step "
@@ -145,4 +148,4 @@ def _note_limits(written: Trace, report: LoopReport) -> None:
                 "as written, every step is skipped, even at a scale below 1. Look for inf or NaN "
                 "in the forward pass under autocast."
             )
-        report.limits.append("as written, every step is skipped, so only runs in float32 trained")
+        report.tried.append("as written, every step is skipped, so only runs in float32 trained")
