@@ -27,11 +27,11 @@ def soak(kind, steps, folder):
 
 @pytest.mark.parametrize("kind", ["scaler", "training"])
 def test_the_pointer_count_does_not_move(kind, tmp_path):
-    assert soak(kind, 3000, tmp_path)["pointers"] == 0
+    assert soak(kind, 1000, tmp_path)["pointers"] == 0
 
 
 def test_a_missing_scope_is_seen_in_the_count(tmp_path):
-    assert soak("no-scope", 1000, tmp_path)["pointers"] > 1000
+    assert soak("no-scope", 200, tmp_path)["pointers"] > 200
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""amp-parity works outside the checkout. These download packages, so they are long."""
+"""amp-parity works outside the checkout."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import pytest
 from parity_tests.processes import java_build
 from tests.support import ROOT, amp_parity, assert_the_vectors_are_current, copy_of_the_sources, run
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.downloads]
 UV = Path(sys.executable).with_name("uv")
 PINNED = ("--constraint", ROOT / "constraints.txt")
 
@@ -80,20 +80,30 @@ def as_documented(tmp_path_factory):
     return installed(tmp_path_factory.mktemp("documented"), f"git+{ROOT.as_uri()}", torch)
 
 
+@pytest.fixture(scope="module")
+def with_the_newer_binding(tmp_path_factory):
+    return installed(tmp_path_factory.mktemp("newer"), ROOT, "torch==2.13.0")
+
+
 def test_every_command_runs_from_a_git_url(as_documented, tmp_path):
     assert_every_command_runs(as_documented, tmp_path)
-    assert_the_operator_table_is_current(as_documented)
-    assert_the_vectors_are_current([as_documented / "bin/amp-parity"], "2.13", tmp_path)
 
 
-def test_the_parity_suite_passes_on_the_newer_binding(as_documented, tmp_path):
-    result = run([as_documented / "bin/pytest", "--pyargs", "parity_tests"], tmp_path, 1800)
+def test_every_command_runs_on_the_newer_binding(with_the_newer_binding, tmp_path):
+    assert_every_command_runs(with_the_newer_binding, tmp_path)
+    assert_the_operator_table_is_current(with_the_newer_binding)
+    assert_the_vectors_are_current([with_the_newer_binding / "bin/amp-parity"], "2.13", tmp_path)
+
+
+def test_the_parity_suite_passes_on_the_newer_binding(with_the_newer_binding, tmp_path):
+    suite = [with_the_newer_binding / "bin/pytest", "--pyargs", "parity_tests"]
+    result = run(suite, tmp_path, 1800)
     assert result.returncode == 0, result.stdout[-5000:]
 
 
 def test_the_libraries_pass_their_own_tests_on_the_newer_binding(tmp_path):
     shutil.copytree(ROOT / "tests/released", copy_of_the_sources(tmp_path) / "tests/released")
-    result = run(["mvn", "-B", "-q", "-Dtorch=2.13", "test"], tmp_path)
+    result = run(["mvn", "-B", "-q", "-Dtorch=2.13", "-DexcludedGroups=", "test"], tmp_path)
     assert result.returncode == 0, result.stdout[-5000:]
 
 

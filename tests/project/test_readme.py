@@ -10,6 +10,7 @@ import pytest
 from tests.support import ROOT, run
 
 README = (ROOT / "README.md").read_text()
+MANUAL = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
 PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
@@ -17,8 +18,19 @@ def blocks(languages, page=README):
     return re.findall(rf"```(?:{languages})\n(.*?)```", page, re.S)
 
 
+def java_block_with(words):
+    (block,) = (block for block in blocks("java", MANUAL) if words in block)
+    return block
+
+
+def commands_with(*words):
+    """Returns the README's commands that have any of these words."""
+    lines = "".join(blocks("sh")).splitlines()
+    return [line for line in lines if any(word in line.partition("#")[0] for word in words)]
+
+
 def followed(commands, folder):
-    """What they print. Each must end as its remark says."""
+    """Returns what they print. Each must end as its remark says."""
     for example in blocks("python|java"):
         (folder / example.split()[1]).write_text(example)
     printed = ""
@@ -35,40 +47,42 @@ def assert_learns(losses):
 
 
 def test_the_exported_model_learns_in_java(tmp_path):
-    printed = followed(blocks("sh")[-1].splitlines()[:2], tmp_path)
+    printed = followed(commands_with("amp-parity export", "Example.java"), tmp_path)
     assert_learns(re.findall(r"^loss (\S+)", printed, re.M))
 
 
 @pytest.mark.long
 def test_every_command_gives_its_verdict(tmp_path):
-    printed = followed("".join(blocks("sh")[2:]).splitlines(), tmp_path)
+    printed = followed(commands_with("amp-parity"), tmp_path)
     assert "--profile torch,min_scale=1" in printed.partition("NO PARITY")[0]
     assert "# wrong: they are still scaled" in printed
     assert (tmp_path / "run.html").is_file()
 
 
+def test_ci_runs_the_readmes_command_with_the_readmes_torch():
+    (test,) = commands_with("make test")
+    assert test.partition("#")[0].strip() in (ROOT / ".ci/run").read_text().splitlines()
+    (install,) = commands_with("pip install")
+    assert re.search(r"torch==\S+", install)[0] in (ROOT / "constraints.txt").read_text().split()
+
+
 @pytest.mark.long
 def test_the_first_command_passes():
-    """The second is what CI runs."""
-    parity, test = (line.split()[:2] for line in blocks("sh")[0].splitlines())
-    assert " ".join(test) in (ROOT / ".ci/run").read_text()
-    assert run(parity, ROOT, PYTEST_ADDOPTS="-k floor").returncode == 0
+    (parity,) = commands_with("make parity")
+    assert run(["bash", "-c", parity], ROOT, PYTEST_ADDOPTS="-k floor").returncode == 0
 
 
 @pytest.mark.long
 def test_the_first_loop_of_the_java_guide_learns(tmp_path):
-    guide = (ROOT / "docs/libraries.md").read_text()
-    (tmp_path / "FirstLoop.java").write_text(blocks("java", guide)[0])
-    result = run(["bash", "-c", re.search("`(java -cp .*?)`", guide)[1]], tmp_path, PATH=PATH)
+    (tmp_path / "FirstLoop.java").write_text(java_block_with("class FirstLoop"))
+    (command,) = re.findall("`(java -cp .* FirstLoop.java)`", MANUAL)
+    result = run(["bash", "-c", command], tmp_path, PATH=PATH)
     assert_learns([line.split()[0] for line in result.stdout.splitlines()])
 
 
 @pytest.mark.long
 def test_the_guides_groups_and_checkpoint_run(tmp_path):
-    groups, checkpoint = (
-        blocks("java", (ROOT / f"docs/{page}.md").read_text())[index]
-        for page, index in (("guide-java-run", 0), ("libraries", 1))
-    )
+    groups, checkpoint = java_block_with("addGroup"), java_block_with("new Checkpoint(")
     (tmp_path / "Guide.java").write_text(
         """import ampparity.amp.*; import ampparity.training.*; import java.nio.file.Path;
         import java.util.*; import org.bytedeco.pytorch.StringTensorDict;
@@ -80,7 +94,7 @@ def test_the_guides_groups_and_checkpoint_run(tmp_path):
           long step = 7, batchesTaken = 9;"""
         f'{groups}{checkpoint} System.out.print(biases.size() + " " + progress.step()); }}}}'
     )
-    export, java, _ = blocks("sh")[-1].splitlines()
+    export, java = commands_with("amp-parity export", "Example.java")
     assert followed([export, java.replace("Example", "Guide")], tmp_path).endswith("1 7")
 
 
