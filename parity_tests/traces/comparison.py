@@ -58,7 +58,7 @@ class Comparison(BaseReport):
         # What one run lacks or all lack is no pass. What is harmless is only named.
         self._one_sided, self._lacking, self._harmless = Tally(), Tally(), Tally()
         self._health = Health()  # of the first run: it only counts if the others are identical
-        self._skips = self._not_finite = self._tensors = self._sampled_steps = 0
+        self._skips = self._tensors = self._sampled_steps = 0
         self._ends_with_tensors = False
 
     def compare(
@@ -85,7 +85,6 @@ class Comparison(BaseReport):
             return
         self._note_what_all_lack([run.now for run in runs])
         self._health.note_step(line)
-        self._not_finite += not line.is_finite
         self._skips += any(line.skipped)
         if self._ends_with_tensors:
             parts = line.inputs, line.tensors, line.gradients, line.parameters, line.buffers
@@ -140,7 +139,8 @@ class Comparison(BaseReport):
         )
 
     def limits(self) -> list[str]:
-        odd = f", {self._not_finite} with a loss that is not finite" if self._not_finite else ""
+        not_finite = self._health.bad_losses
+        odd = f", {not_finite} with a loss that is not finite" if not_finite else ""
         steps = f"{count(self.steps, 'step')}, {self._skips} with a skip{odd}"
         tallies = self._one_sided, self._lacking, self._harmless
         return [steps, *(remark for tally in tallies for remark in tally.remarks())]

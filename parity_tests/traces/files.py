@@ -22,7 +22,8 @@ class TraceComparison(Comparison):
         super().__init__(names, ["loss"])
         self._traces = dict(zip(names, (Trace(first), Trace(second)), strict=True))
         self._is_one_file, self._has_other_names = first.samefile(second), False
-        self._without_steps, self._start = list(names), 0
+        self._states: dict[str, RunState] = {}
+        self._start = 0
         try:
             self._read()
             damage = [trace.damage for trace in self._traces.values() if trace.damage]
@@ -34,8 +35,7 @@ class TraceComparison(Comparison):
         self._cut_short = [name for name, trace in self._traces.items() if trace.is_cut_short]
 
     def _read(self) -> None:
-        states: dict[str, RunState] = {}
-        last = None
+        states, last = self._states, None
         named = (zip(repeat(name), trace) for name, trace in self._traces.items())
         lines = merge(*named, key=lambda pair: pair[1].step)
         for step, group in groupby(lines, lambda pair: pair[1].step):
@@ -46,8 +46,6 @@ class TraceComparison(Comparison):
                 else:
                     states[name] = RunState(name, self._traces[name].header, line)
                 runs.append(states[name])
-                if not states[name].is_at_start and name in self._without_steps:
-                    self._without_steps.remove(name)
             if last is None:  # a resumed run starts where it likes, but it has to say so
                 last = self._start = step if any(run.is_at_start for run in runs) else 0
             if step > last + 1:
@@ -83,8 +81,9 @@ class TraceComparison(Comparison):
     def objection(self) -> str | None:
         if self._is_one_file:
             return "COULD NOT RUN: these are one and the same file. Give the trace of each run"
-        if self._without_steps:
-            return f"COULD NOT RUN: {self._without_steps[0]} has no steps. See why that run stopped"
+        for name in self.sides:
+            if name not in self._states or self._states[name].is_at_start:
+                return f"COULD NOT RUN: {name} has no steps. See why that run stopped"
         if self._has_other_names:
             return "COULD NOT RUN: the traces have no parameter in common. Use the same names"
         if self._cut_short:

@@ -7,11 +7,11 @@ from parity_tests.traces.trace import Line, Summary, Tensors
 
 
 class Health:
-    """Follows one run, in memory that does not grow with its length."""
+    """Watches one run, in memory that does not grow with its length."""
 
     def __init__(self) -> None:
         self._steps = self._last_taken = self._last_moved = 0
-        self._bad_losses = self._bad_losses_in_a_row = 0
+        self.bad_losses = self._bad_losses_in_a_row = 0
         self._has_stepped: list[bool] = []  # each optimizer, on a finite loss
         self._has_gradients = False
         self._parameters: Tensors = {}
@@ -21,7 +21,7 @@ class Health:
     def note_step(self, line: Line) -> None:
         self._steps += 1
         if line.losses:
-            self._bad_losses += not line.is_finite
+            self.bad_losses += not line.is_finite
             self._bad_losses_in_a_row = 0 if line.is_finite else self._bad_losses_in_a_row + 1
         skipped = line.skipped or [False]
         self._has_stepped += [False] * (len(skipped) - len(self._has_stepped))
@@ -80,9 +80,9 @@ class Health:
                 f"no weight moved in the last {still:,} of {count(self._steps, 'step')}. "
                 "Look at the skips and the learning rate, or stop before those steps"
             )
-        if self._bad_losses > self._steps / 2:
+        if self.bad_losses > self._steps / 2:
             return (
-                f"the loss is not finite in {self._bad_losses:,} of {count(self._steps, 'step')}, "
+                f"the loss is not finite in {self.bad_losses:,} of {count(self._steps, 'step')}, "
                 "which would hide a difference. Mend the loss"
             )
         if not self._has_gradients:

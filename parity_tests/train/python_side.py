@@ -4,7 +4,6 @@ import importlib
 import io
 import os
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from datetime import timedelta
 from itertools import chain, cycle
@@ -90,7 +89,7 @@ class WatchedTrainer(Trainer):
 
 
 class UserModelTrainer(WatchedTrainer):
-    """It draws no batches, since all sides are fed the same."""
+    """It has no data, since all sides are fed the same batches."""
 
     def _build(self) -> Workload:
         self._given = given = function.load(self.settings.workload, self.settings.seed)
@@ -106,9 +105,6 @@ class UserModelTrainer(WatchedTrainer):
         if not outputs or outputs[0].numel() != 1 or not outputs[0].requires_grad:
             raise CouldNotRun("model(*batch) must return the loss: one value, with a gradient.")
         return outputs[0]
-
-    def _draw_batches(self) -> Iterator[list[torch.Tensor]]:
-        return iter([])
 
     def feed(self, files: list[str]) -> None:
         batches = [

@@ -53,7 +53,7 @@ class Training:
                     f"{settings.workload} gives other weights each time that it is called. "
                     "Draw them from torch's default generator, which --seed sets."
                 )
-            model.skip(torch["position"])
+            model.source.call("skip", torch["position"])
             self._mirror_the_scheduler()
 
     def run(self) -> TrainingReport:

@@ -22,7 +22,7 @@ class UserModel:
 
     def __init__(self, settings: Settings, source: Job, stack: ExitStack, ranks: int = 1) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder())))
-        self._source, self._in_a_step = source, settings.accumulate * ranks
+        self.source, self._in_a_step = source, settings.accumulate * ranks
         load(source, settings.workload, settings.seed, settings.threads)
         (self.folder / "optimizer.json").write_text(json.dumps(source.call("optimizer")))
         for note in export_loaded(source, self.folder / "model.safetensors", settings.precision):
@@ -32,13 +32,10 @@ class UserModel:
             settings = replace(settings, steps=math.ceil(batches / self._in_a_step))
         self.settings = settings
 
-    def skip(self, batches: int) -> None:
-        self._source.call("skip", batches)
-
     def feed(self, sides: Iterable[list[Job]]) -> None:
         """Gives every side the batches of the next step, each rank its share."""
         files = [str(self.folder / f"batch-{number}") for number in range(self._in_a_step)]
-        self._source.call("write_batches", files)
+        self.source.call("write_batches", files)
         for jobs in sides:
             for rank, job in enumerate(jobs):
                 job.call("feed", files[rank :: len(jobs)])

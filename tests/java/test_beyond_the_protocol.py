@@ -25,7 +25,7 @@ INF, NAN = math.inf, math.nan
 @pytest.fixture(scope="module")
 def java():
     arguments = ("tests.java.probes.in_java", str(wheel_libtorch()), *launches.jvm_options())
-    command = launches.module("processes", *arguments)
+    command = launches.module("processes", *arguments, "-XX:TieredStopAtLevel=1")
     with start_job("The Java probe", command, {"PYTHONPATH": str(ROOT)}) as job:
         yield job
 

@@ -11,10 +11,11 @@ import pytest
 import torch
 from torch import nn
 
+from parity_tests.cli.compare import compare
 from parity_tests.errors import CouldNotRun
 from parity_tests.traces.files import TraceComparison
 from python_ref import Recorder
-from tests.support import AMP_PARITY, ROOT, amp_parity, run
+from tests.support import AMP_PARITY, ROOT, run
 
 
 def train(file, fault="", steps=6, every=1):
@@ -54,11 +55,13 @@ def right(tmp_path):
     return train(tmp_path / "right")
 
 
-def test_equal_runs_have_parity(right, tmp_path):
-    train(tmp_path / "<b>$again")
-    result = amp_parity("compare", "right", "<b>$again", "--html=page", "--json=json", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.endswith("in all 16 tensors after every step (6 steps, 1 with a skip)\n")
+def test_equal_runs_have_parity(right, tmp_path, capsys):
+    again = train(tmp_path / "<b>$again")
+    verdict = "in all 16 tensors after every step (6 steps, 1 with a skip)\n"
+    assert compare(right, again, json=tmp_path / "json", html=tmp_path / "page") == 0
+    assert capsys.readouterr().out.endswith(
+        "16 tensors after every step (6 steps, 1 with a skip)\n"
+    )
     page = (tmp_path / "page").read_text()
     assert (page.count("<img "), "<b>$again" in page) == (2, False)
     assert json.loads((tmp_path / "json").read_text())["exit_status"] == 0

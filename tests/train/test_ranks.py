@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+from safetensors.numpy import load_file
 
 from parity_tests.export.command import start_source
 from parity_tests.train.sides import Sides
@@ -127,13 +128,13 @@ def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path
         next(line for line in survivor.stdout if line.startswith("step 12 "))
         socket.create_connection(("127.0.0.1", first_port)).close()  # rank 0's store still serves
         lost.send_signal(ending)
-        log, errors = survivor.communicate(timeout=60)
+        _, errors = survivor.communicate(timeout=60)
         assert survivor.returncode == 2
         assert "Rank 0 lost another rank. Restart all ranks from the last checkpoint" in errors
-        resumed = start_ranks(
-            stack, tmp_path, second_port, f"--steps={len(log.splitlines()) + 500}", "--resume=run"
-        )
-        assert int(re.search(r"step (\d+)", resumed[0].communicate(timeout=60)[0])[1]) % 5 == 1
+        saved = int(load_file(tmp_path / "run")["progress.step"].item())
+        resumed = start_ranks(stack, tmp_path, second_port, f"--steps={saved + 1}", "--resume=run")
+        steps = re.findall(r"^step (\d+)", resumed[0].communicate(timeout=60)[0], re.M)
+        assert (steps, saved % 5) == ([str(saved + 1)], 0)
         assert [rank.wait(60) for rank in resumed] == [0, 0]
 
 

@@ -18,7 +18,6 @@ import java.util.ArrayList;
 import java.util.List;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Device;
-import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -104,7 +103,7 @@ class Trainer implements AutoCloseable {
           total += loss.item_double();
         }
         if (ranks.size() > 1) {
-          average(phase.module());
+          ranks.averageGradients(phase.module().parameters());
         }
         if (settings.clip != null) {
           scaler.unscale(optimizer);
@@ -134,11 +133,6 @@ class Trainer implements AutoCloseable {
   /** Writes a checkpoint. Every rank must call it. */
   void save(Path file) throws IOException {
     checkpoint.save(file, new Checkpoint.Progress(step, position, settings.labels(precision)));
-  }
-
-  /** The test bed overrides this, to see each rank's own gradients. */
-  void average(Module module) {
-    ranks.averageGradients(module.parameters());
   }
 
   @Override

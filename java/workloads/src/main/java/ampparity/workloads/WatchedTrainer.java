@@ -29,7 +29,6 @@ public final class WatchedTrainer implements AutoCloseable {
   private final StringWriter trace = new StringWriter();
   private final List<List<Tensor>> fed = new ArrayList<>();
   private Recorder recorder;
-  private boolean overflowed;
 
   /** Starts a run, with arguments as for {@link Train}. */
   public WatchedTrainer(String[] arguments) throws IOException {
@@ -82,16 +81,11 @@ public final class WatchedTrainer implements AutoCloseable {
 
   /** Takes a step, and returns as JSON how things stand after it. */
   public String watch() throws IOException {
-    overflowed = false;
     long start = System.nanoTime();
     Trainer.Result result = trainer.step();
     double seconds = (System.nanoTime() - start) / 1e9;
     return GSON.toJson(
-        Map.of(
-            "seconds", seconds,
-            "trace", record(result),
-            "overflowed", overflowed,
-            "pointers", Pointer.totalCount()));
+        Map.of("seconds", seconds, "trace", record(result), "pointers", Pointer.totalCount()));
   }
 
   /** Takes so many steps for {@code amp-parity bench}, and returns the seconds for each. */
@@ -167,12 +161,6 @@ public final class WatchedTrainer implements AutoCloseable {
         return super.nextBatches();
       }
       return fed.stream().map(batch -> batch.stream().map(Tensor::clone).toList()).toList();
-    }
-
-    @Override
-    void average(Module module) {
-      overflowed |= !scaler.overflowedParameters(module).isEmpty();
-      super.average(module);
     }
   }
 }
