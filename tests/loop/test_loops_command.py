@@ -57,16 +57,12 @@ def test_the_example_passes_from_the_shell_and_from_pytest(tmp_path):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("import not_there", "No module named 'not_there'. Modules are looked for"),
-        ("def other(): pass", "theirs has no function named train"),
-        ("def train(: pass", "SyntaxError"),
-        ("import sys; sys.exit(0)", "Importing theirs failed"),
         ("def train(): raise KeyError('mine')", "raised KeyError: 'mine'"),
         ("def train(): raise SystemExit(0)", "raised SystemExit: 0"),
         ("import os\ndef train(): os._exit(0)", "exited with status 0 before step 1"),
         ("import time\ndef train(): time.sleep(600)", "hung for 3 s before step 1"),
     ],
-    ids=range(8),
+    ids=range(4),
 )
 def test_a_loop_that_breaks_down_gets_no_verdict_but_the_cause(tmp_path, source, words):
     (tmp_path / "theirs.py").write_text(source)

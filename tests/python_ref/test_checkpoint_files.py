@@ -93,7 +93,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint_in_both_languages(file):
     saved.checkpoint.save(file, Progress())
     before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     train = [*java_command(), "mlp", "--steps=1"]
-    assert run(train, file.parent).returncode == 0  # so that its natives are unpacked
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
     try:

@@ -48,5 +48,5 @@ def train(model, optimizer, scaler, data=None):
 
 
 def loops_in(module):
-    own = (f for f in vars(module).values() if getattr(f, "__module__", "") == module.__name__)
-    return [function for function in own if not function.__name__.startswith("_")]
+    defined = (f for f in vars(module).values() if getattr(f, "__module__", "") == module.__name__)
+    return [function for function in defined if not function.__name__.startswith("_")]

@@ -1,0 +1,1 @@
+from tests.python_ref.conftest import one_thread  # noqa: F401
