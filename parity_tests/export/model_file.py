@@ -3,7 +3,7 @@
 import json
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,9 @@ def export(
     metadata = {"format": MODEL_FORMAT, "version": VERSION, "model": json.dumps(description)}
     _file.write(Output(file, MODEL), tensors, metadata)
     notes = [f"Its inputs are {graphs[0].sizes}, where each n is free."]
-    notes += [
-        f"A batch of one row is refused in {g.name}." for g in graphs if not g.sizes.takes_one_row
-    ]
+    for graph in graphs:
+        if not graph.sizes.takes_one_row:
+            notes.append(f"A batch of one row is refused in {graph.name}.")
     if at_rest:
         notes.append(f"{at_rest} modules are in evaluation mode, and stay so in training.")
     return notes
@@ -89,9 +89,9 @@ class _Graph:
                 arguments.append(f"t[{len(inputs)}]")
                 inputs.append(node.meta["val"])
             elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-                arguments.append(f"w[{weights.index_of(spec.target, None)}]")
+                arguments.append(f"w[{weights.index_of(spec.target)}]")
             elif spec.kind is InputKind.CONSTANT_TENSOR:
-                arguments.append(f"w[{weights.index_of('', program.constants[spec.target])}]")
+                arguments.append(f"w[{weights.add_constant(program.constants[spec.target])}]")
             else:
                 raise CouldNotRun(
                     f"{spec.target} is no tensor, and so cannot be exported. Take it out."
@@ -106,7 +106,7 @@ class _Graph:
 
     def _try(self, batches: Sequence[list[Tensor]], example: list[Tensor]) -> None:
         try:
-            compiled = Compiled(self.source())
+            compiled = Compiled(self.source(), self.script.outline)
         except RuntimeError as error:
             line = str(error).partition("<--- HERE")[0].splitlines()[-2:][0].strip()
             raise CouldNotRun(
@@ -123,18 +123,14 @@ class _Graph:
                 if batch is shorter:  # since we have cut it, an index may be out of range now
                     continue
                 raise
-            if difference := trial.difference(compiled, self.script.outline):
+            if difference := trial.difference(compiled):
                 raise CouldNotRun(
                     f"The {self.name} graph does not give eager torch's bits: {difference}. Export "
                     "loses custom backward passes, gradient hooks, and what Python itself keeps or "
                     "draws. Write that part without them."
                 )
-        try:
-            self.sizes.takes_one_row = not self._new_trial(one_row).difference(
-                compiled, self.script.outline
-            )
-        except Exception:  # batch norm, for one, may need two rows
-            self.sizes.takes_one_row = False
+        with suppress(Exception):  # batch norm, for one, may need two rows
+            self.sizes.takes_one_row = not self._new_trial(one_row).difference(compiled)
 
 
 def _with_two_rows(batch: list[Tensor]) -> list[Tensor]:

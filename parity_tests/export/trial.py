@@ -19,7 +19,8 @@ Region = Callable[[], AbstractContextManager[object]]
 
 
 class Compiled:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, outline: Outline) -> None:
+        self._outline = outline
         self._unit = torch._C.CompilationUnit()
         # In libtorch's own compiler, `torch` is nothing but the operators.
         self._unit.define(source, {"torch": torch.ops.aten}.get)  # type: ignore[arg-type]
@@ -32,7 +33,7 @@ class Compiled:
         self, outline: Outline, weights: list[Tensor], inputs: Sequence[Tensor]
     ) -> list[Tensor]:
         # Only a ScriptList is handed over by reference.
-        return self._run(outline, weights, torch._C.ScriptList(list(inputs)))
+        return self._run(self._outline, weights, torch._C.ScriptList(list(inputs)))
 
     def _run(self, outline: Outline, weights: list[Tensor], slots: Any) -> list[Tensor]:
         results = []
@@ -62,9 +63,9 @@ class Trial:
         model.zero_grad()
         self._expected = dict(self._results(self._eager, weights.present))
 
-    def difference(self, compiled: Compiled, outline: Outline) -> str | None:
+    def difference(self, compiled: Compiled) -> str | None:
         def scripted(*inputs: Tensor) -> list[Tensor]:
-            return compiled.run(outline, self._start, inputs)
+            return compiled.run(self._start, inputs)
 
         got = dict(self._results(scripted, lambda: iter(self._start)))
         differing = [

@@ -38,10 +38,12 @@ class Weights:
         for name, buffer in model.named_buffers(remove_duplicate=False):
             self._add(name, "buffer" if name in saved else "unsaved", buffer)
 
-    def index_of(self, name: str, constant: Tensor | None) -> int:
-        if constant is not None:
-            return self.all.index(self._add(f"constant {len(self.all)}", "constant", constant))
+    def index_of(self, name: str) -> int:
         return next(i for i, w in enumerate(self.all) if name in (w.name, *w.aliases))
+
+    def add_constant(self, tensor: Tensor) -> int:
+        """Returns its index."""
+        return self.all.index(self._add(f"constant {len(self.all)}", "constant", tensor))
 
     def present(self) -> Iterator[Tensor]:
         """A forward pass may have put new buffers in the place of the old."""

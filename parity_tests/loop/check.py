@@ -7,10 +7,10 @@ import torch
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.loop import overflow_law, scale_law
-from parity_tests.loop.faults import NotShown, fault
+from parity_tests.loop.faults import Broken, NotShown
 from parity_tests.loop.recorder import record
 from parity_tests.loop.recording import Conditions, Progress, Recording, Rerun
-from parity_tests.loop.report import Fault, LoopReport
+from parity_tests.loop.report import LoopReport
 from parity_tests.output.text import count
 
 _FEWEST_STEPS, _MOST_STEPS = 3, 100
@@ -38,11 +38,13 @@ def apply_laws(function: Callable[[], object], name: str, progress: Progress) ->
     if written.error:
         raise CouldNotRun(f"No verdict: {NotShown.of(written)}") from written.error
     try:
-        report.faults += _faults_as_written(written)
+        report.faults += (broken.fault for broken in _faults_as_written(written))
         _require_steps(written)
         _try_the_laws(run, report)
         if not report.faults:
             _note_limits(written, report)
+    except Broken as broken:
+        report.faults.append(broken.fault)
     except NotShown as why:
         report.not_shown = str(why)
     return report
@@ -69,26 +71,22 @@ def _require_steps(recording: Recording) -> None:
         )
 
 
-def _faults_as_written(recording: Recording) -> Iterator[Fault]:
+def _faults_as_written(written: Recording) -> Iterator[Broken]:
     # The last step is left out, since a loop may clear the cache by hand as it starts the next.
-    if step := next((step for step in recording.steps[:-1] if step.in_caching_region), None):
+    if step := next((step for step in written.steps[:-1] if step.in_caching_region), None):
         seen = f"Step {step.number} is taken inside an autocast region that caches weights."
-        yield fault("step-in-a-caching-region", step.number, seen, line=step.in_caching_region[0])
+        yield Broken("step-in-a-caching-region", step.number, seen, line=step.in_caching_region[0])
     # Weights that are spoilt spoil the buffers too, and are the cause to report.
-    spoilt = next(
-        (step.number for step in recording.steps if step.non_finite), len(recording.steps)
-    )
-    if buffers := [found for found in recording.spoilt_buffers if found[0] <= spoilt]:
+    spoilt = next((step.number for step in written.steps if step.non_finite), len(written.steps))
+    if buffers := [found for found in written.spoilt_buffers if found[0] <= spoilt]:
         number, name = min(buffers, key=lambda found: found[0])
         seen = f"From step {number} on, {name} holds inf or NaN."
-        yield fault("buffer-is-not-finite", number, seen, tensor=name)
+        yield Broken("buffer-is-not-finite", number, seen, tensor=name)
 
 
 def _try_the_laws(run: Rerun, report: LoopReport) -> None:
-    low, high = (
-        run(Conditions(_MOST_STEPS, _LOW)),
-        run(Conditions(_MOST_STEPS, _HIGH, staggered=True)),
-    )
+    low = run(Conditions(_MOST_STEPS, _LOW))
+    high = run(Conditions(_MOST_STEPS, _HIGH, staggered=True))
     _require_steps(low)
     if not any(step.trains for step in low.steps):
         scale_law.require_repeatable(run, low)
@@ -97,16 +95,13 @@ def _try_the_laws(run: Rerun, report: LoopReport) -> None:
             if all(step.overflowed for step in low.steps)
             else "no weight ever moves. Give the optimizer the model's weights and a rate above 0."
         )
-    compared = scale_law.check(run, low, high)
-    if isinstance(compared, Fault):
-        report.faults.append(compared)
-    else:
+    compared = 0
+    try:
+        compared = scale_law.check(run, low, high)
         report.tried.append(f"{count(compared, 'step')} of {len(low.steps)} compared at two scales")
-    trials = overflow_law.check(run, low, compare_backoffs=not isinstance(compared, Fault))
-    if isinstance(trials, Fault):
-        report.faults.append(trials)
-        return
-    _note_trials(trials, report)
+    except Broken as broken:  # the other law is tried all the same
+        report.faults.append(broken.fault)
+    _note_trials(overflow_law.check(run, low, compare_backoffs=compared > 0), report)
     if sum(step.trains for step in low.steps) == 1:
         raise NotShown(
             "the loop takes too few steps: only one moves a weight, even in float32. Train for "

@@ -94,11 +94,14 @@ _CAUSES = {
 }
 
 
-def fault(
-    cause: str, step: int, seen: str, *, tensor: str | None = None, line: Line = None
-) -> Fault:
-    law, fix = _CAUSES[cause]
-    return Fault(law=law, cause=cause, step=step, tensor=tensor, seen=seen, line=line, fix=fix)
+class Broken(Exception):
+    """The loop breaks a law."""
+
+    def __init__(
+        self, cause: str, step: int, seen: str, *, tensor: str | None = None, line: Line = None
+    ) -> None:
+        law, fix = _CAUSES[cause]
+        self.fault = Fault(law, cause, step, tensor, seen, line, fix)
 
 
 class NotShown(Exception):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from parity_tests.loop import scale_law
-from parity_tests.loop.faults import NotShown, fault
+from parity_tests.loop.faults import Broken, NotShown
 from parity_tests.loop.recording import (
     MOST_OVERFLOWS,
     Conditions,
@@ -12,29 +12,26 @@ from parity_tests.loop.recording import (
     Recording,
     Rerun,
 )
-from parity_tests.loop.report import Fault
 
 _SCALE = 3 * 2.0**14  # an unusual one, so that a scale that is set anew cannot pass for a kept one
 _LONG_WATCH = 1000  # steps, to see an epoch end
 _SHORT_WATCH = MOST_OVERFLOWS + 4
 
 
-def check(run: Rerun, clean: Recording, *, compare_backoffs: bool) -> Fault | list[Recording]:
-    """Returns the fault, or the runs that showed none. `clean` is a run with no overflow."""
+def check(run: Rerun, clean: Recording, *, compare_backoffs: bool) -> list[Recording]:
+    """Returns the runs with an overflow. `clean` is a run without one."""
     trials: list[Recording] = []
     kinds = _steps_by_kind(clean)
     for steps in kinds:
         trial = run(_overflow_at(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
-        if found := _fault_in(trial, clean) or _change_after_update(run, trial, steps[1:]):
-            return found
-        conditions = _overflow_at(steps[0], _SHORT_WATCH, without_nan=True)
+        _require_recovery(trial, clean)
+        _require_no_change_after_update(run, trial, steps[1:])
         # With another backoff, the scale must still change nothing.
-        twin = run(conditions._replace(backoff=0.125))
-        if found := _fault_in(twin, clean):
-            return found
+        twin = run(_overflow_at(steps[0], _SHORT_WATCH, without_nan=True)._replace(backoff=0.125))
+        _require_recovery(twin, clean)
         if compare_backoffs and (difference := scale_law.first_difference(trial, twin)):
             scale_law.require_repeatable(run, twin)
-            return scale_law.unequal("scale-is-out-of-date", trial, twin, *difference, None)
+            raise scale_law.unequal("scale-is-out-of-date", trial, twin, *difference, None)
         trials.append(trial)
     if not any(step.trains for trial in trials for step in _steps_after(trial)):
         raise NotShown(
@@ -43,9 +40,9 @@ def check(run: Rerun, clean: Recording, *, compare_backoffs: bool) -> Fault | li
         )
     for overflow in _further_overflows(max(kinds, key=len)):
         trial = run(Conditions(overflow.step, _SCALE, overflow=overflow))
-        if found := _first_trace_left(trial):
-            return found
-        trials += [trial] if injected(trial) else []
+        _require_skips(trial)
+        if injected(trial):
+            trials.append(trial)
     return trials
 
 
@@ -88,28 +85,27 @@ def _steps_by_kind(clean: Recording) -> list[list[RecordedStep]]:
     return [steps[1:] or steps for steps in kinds.values()]
 
 
-def _fault_in(trial: Recording, clean: Recording) -> Fault | None:
+def _require_recovery(trial: Recording, clean: Recording) -> None:
     assert trial.conditions.overflow
-    if found := _first_trace_left(trial):
-        return found
+    _require_skips(trial)
     if not any(step.overflowed for step in injected(trial)):
         raise NotShown(
             f"the overflow injected at step {trial.conditions.overflow.step} reached no optimizer. "
             "Call backward() on what scaler.scale() returns, and take the same steps in every run."
         )
-    return _no_backoff(trial) or _forgotten_backoff(trial) or _lingering(trial, clean)
+    _require_a_backoff(trial)
+    _require_the_backoff_to_last(trial)
+    _require_later_steps_to_train(trial, clean)
 
 
-def _first_trace_left(trial: Recording) -> Fault | None:
+def _require_skips(trial: Recording) -> None:
     for step in injected(trial):
-        if found := _trace_left_by(step, trial):
-            return found
+        _require_a_skip(step, trial)
     if trial.error:
         raise NotShown.of(trial)
-    return None
 
 
-def _trace_left_by(step: RecordedStep, trial: Recording) -> Fault | None:
+def _require_a_skip(step: RecordedStep, trial: Recording) -> None:
     """An optimizer with a separate loss, which is never scaled, is free to move."""
     number, at = step.number, f"With an overflow at step {step.number}"
     held = _held(step) | set(step.non_finite)
@@ -119,16 +115,15 @@ def _trace_left_by(step: RecordedStep, trial: Recording) -> Fault | None:
     for inspection in step.inspections:
         if inspection.was_injected and not inspection.overflow:
             seen = f"{at}, the scaler found none{f', and {name} changed' if name else ''}."
-            return fault("overflow-is-hidden", number, seen, tensor=name, line=inspection.line)
+            raise Broken("overflow-is-hidden", number, seen, tensor=name, line=inspection.line)
     if changed:
         lines = [direct.line for direct in step.direct_steps if changed[0][0] in direct.weights]
         cause = "step-bypasses-the-scaler" if lines else "skipped-step-changes-weights"
         line = lines[0] if lines else None
-        return fault(cause, number, f"{at}, {name} changed.", tensor=name, line=line)
+        raise Broken(cause, number, f"{at}, {name} changed.", tensor=name, line=line)
     if step.direct_steps and not step.inspections:
         seen = f"{at}, the scaler was never asked to look."
-        return fault("step-bypasses-the-scaler", number, seen, line=step.direct_steps[0].line)
-    return None
+        raise Broken("step-bypasses-the-scaler", number, seen, line=step.direct_steps[0].line)
 
 
 def _held(step: RecordedStep) -> set[int]:
@@ -136,7 +131,9 @@ def _held(step: RecordedStep) -> set[int]:
     return {weight for inspection in reached for weight in inspection.weights}
 
 
-def _change_after_update(run: Rerun, trial: Recording, others: list[RecordedStep]) -> Fault | None:
+def _require_no_change_after_update(
+    run: Rerun, trial: Recording, others: list[RecordedStep]
+) -> None:
     """It must come with the next such step too. If not, it is an epoch's end, such as a reload."""
 
     def changed(recording: Recording) -> list[str]:
@@ -148,11 +145,10 @@ def _change_after_update(run: Rerun, trial: Recording, others: list[RecordedStep
     if (names := changed(trial)) and others and changed(run(_overflow_at(others[0], _SHORT_WATCH))):
         number = injected(trial)[0].number
         seen = f"With an overflow at step {number}, {names[0]} changed after update()."
-        return fault("skipped-step-changes-weights", number, seen, tensor=names[0])
-    return None
+        raise Broken("skipped-step-changes-weights", number, seen, tensor=names[0])
 
 
-def _no_backoff(trial: Recording) -> Fault | None:
+def _require_a_backoff(trial: Recording) -> None:
     steps = injected(trial)
     for inspection in (i for i in steps[0].inspections if i.overflow):
         updates = [u for step in steps for u in step.updates if u.scaler == inspection.scaler]
@@ -166,11 +162,10 @@ def _no_backoff(trial: Recording) -> Fault | None:
             )
         number, line = steps[0].number, (by_hand or updates)[0].line if updates else inspection.line
         seen = f"With an overflow at step {number}, the scale did not fall from {steps[0].scale:g}."
-        return fault("scale-is-pinned", number, seen, line=line)
-    return None
+        raise Broken("scale-is-pinned", number, seen, line=line)
 
 
-def _forgotten_backoff(trial: Recording) -> Fault | None:
+def _require_the_backoff_to_last(trial: Recording) -> None:
     """Only the scaler's rule may raise the scale again."""
     first = injected(trial)[0]
     scales = {update.scaler: update.before for update in first.updates}
@@ -183,17 +178,16 @@ def _forgotten_backoff(trial: Recording) -> Fault | None:
             if scaling.scaler not in scales and _takes_over(step, scaling.scaler, first):
                 if scaling.scale not in (scales.get(each) for each in successors):
                     seen = f"{backed_off}, but a new scaler starts over at step {step.number}."
-                    return fault("scaler-is-made-anew", step.number, seen, line=scaling.line)
+                    raise Broken("scaler-is-made-anew", step.number, seen, line=scaling.line)
                 successors.add(scaling.scaler)
             if scaling.scale > scales.setdefault(scaling.scaler, scaling.scale):
                 seen = f"{backed_off}, but was set to {scaling.scale:g} before step {step.number}."
-                return fault("scale-is-pinned", step.number, seen)
+                raise Broken("scale-is-pinned", step.number, seen)
         for update in step.updates:
             if update.by_hand and update.after > update.before:
                 seen = f"{backed_off}, but was set to {update.after:g} at step {step.number}."
-                return fault("scale-is-pinned", step.number, seen, line=update.line)
+                raise Broken("scale-is-pinned", step.number, seen, line=update.line)
             scales[update.scaler] = update.after
-    return None
 
 
 def _has_gone_back(step: RecordedStep, overflow: RecordedStep, trial: Recording) -> bool:
@@ -217,7 +211,7 @@ def _takes_over(step: RecordedStep, scaler: int, overflow: RecordedStep) -> bool
     return 2 * sum(are_old) > len(are_old)
 
 
-def _lingering(trial: Recording, clean: Recording) -> Fault | None:
+def _require_later_steps_to_train(trial: Recording, clean: Recording) -> None:
     first = injected(trial)[0]
     at = f"After an overflow at step {first.number}"
     pairs = zip(_steps_after(trial), clean.steps[injected(trial)[-1].number :], strict=False)
@@ -226,9 +220,8 @@ def _lingering(trial: Recording, clean: Recording) -> Fault | None:
         if step.non_finite:
             name = trial.names[step.non_finite[0]]
             seen = f"{at}, {name} became inf or NaN at step {step.number}."
-            return fault("overflow-lingers", step.number, seen, tensor=name)
+            raise Broken("overflow-lingers", step.number, seen, tensor=name)
     same = [step for step in later if step.inspected & _held(first)]
     if same and all(step.overflowed for step in same):
         seen = f"{at}, every later step overflowed too."
-        return fault("overflow-lingers", same[0].number, seen)
-    return None
+        raise Broken("overflow-lingers", same[0].number, seen)

@@ -3,9 +3,8 @@
 import math
 from itertools import takewhile, zip_longest
 
-from parity_tests.loop.faults import NotShown, fault
+from parity_tests.loop.faults import Broken, NotShown
 from parity_tests.loop.recording import Line, RecordedStep, Recording, Rerun
-from parity_tests.loop.report import Fault
 
 _LARGEST_SCALE = 2.0**64  # above it, float32 itself starts to run out of exponents
 _CAUSES = {
@@ -16,13 +15,13 @@ _CAUSES = {
 }
 
 
-def check(run: Rerun, low: Recording, high: Recording) -> Fault | int:
-    """Returns the fault, or the number of steps that moved weights alike at two scales."""
+def check(run: Rerun, low: Recording, high: Recording) -> int:
+    """Returns the number of steps that moved weights alike at two scales."""
     if difference := first_difference(low, high):
         require_repeatable(run, low, high)
         step, weight = difference
         cause, line = _cause(run, low, high, step, weight)
-        return unequal(cause, low, high, step, weight, line)
+        raise unequal(cause, low, high, step, weight, line)
     if high.error:
         raise NotShown.of(high)
     pairs = _comparable(low, high)
@@ -64,11 +63,11 @@ def require_repeatable(run: Rerun, *recordings: Recording) -> None:
 
 def unequal(
     cause: str, one: Recording, other: Recording, step: int, weight: int, line: Line
-) -> Fault:
+) -> Broken:
     name = (one.names | other.names)[weight]
     scales = (f"{recording.steps[:step][-1].scale:g}" for recording in (one, other))
     seen = f"After step {step}, {name} differs between runs at the scales {' and '.join(scales)}."
-    return fault(cause, step, seen, tensor=name, line=line)
+    return Broken(cause, step, seen, tensor=name, line=line)
 
 
 def _comparable(one: Recording, other: Recording) -> list[tuple[RecordedStep, RecordedStep]]:
