@@ -29,9 +29,7 @@ class Compiled:
         with optimized_execution(False):
             return getattr(self._unit, name)(weights, slots)
 
-    def run(
-        self, outline: Outline, weights: list[Tensor], inputs: Sequence[Tensor]
-    ) -> list[Tensor]:
+    def run(self, weights: list[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
         # Only a ScriptList is handed over by reference.
         return self._run(self._outline, weights, torch._C.ScriptList(list(inputs)))
 

@@ -25,7 +25,7 @@ def check(run: Rerun, clean: Recording, *, compare_backoffs: bool) -> list[Recor
     for steps in kinds:
         trial = run(_overflow_at(steps[0], _SHORT_WATCH if trials else _LONG_WATCH))
         _require_recovery(trial, clean)
-        _require_no_change_after_update(run, trial, steps[1:])
+        _require_no_late_change(run, trial, steps[1:])
         # With another backoff, the scale must still change nothing.
         twin = run(_overflow_at(steps[0], _SHORT_WATCH, without_nan=True)._replace(backoff=0.125))
         _require_recovery(twin, clean)
@@ -131,16 +131,12 @@ def _held(step: RecordedStep) -> set[int]:
     return {weight for inspection in reached for weight in inspection.weights}
 
 
-def _require_no_change_after_update(
-    run: Rerun, trial: Recording, others: list[RecordedStep]
-) -> None:
-    """It must come with the next such step too. If not, it is an epoch's end, such as a reload."""
+def _require_no_late_change(run: Rerun, trial: Recording, others: list[RecordedStep]) -> None:
+    """A change after update() must come with the next such step too, or it is an epoch's end."""
 
-    def changed(recording: Recording) -> list[str]:
-        steps = injected(recording)[:1]
-        return [
-            recording.name(t) for step in steps for t in step.changed_later if t[0] in _held(step)
-        ]
+    def changed(one: Recording) -> list[str]:
+        steps = injected(one)[:1]
+        return [one.name(t) for step in steps for t in step.changed_later if t[0] in _held(step)]
 
     if (names := changed(trial)) and others and changed(run(_overflow_at(others[0], _SHORT_WATCH))):
         number = injected(trial)[0].number
