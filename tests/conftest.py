@@ -3,6 +3,13 @@ import pytest
 from tests.ports.planted.trials import planting
 from tests.support import ROOT, installed_apart
 
+FIXTURES_THAT_DOWNLOAD = {"flax_python", "frameworks", "packages", "transformers"}
+
+
+def pytest_itemcollected(item):
+    if not FIXTURES_THAT_DOWNLOAD.isdisjoint(item.fixturenames):
+        item.add_marker("downloads")
+
 
 @pytest.fixture(scope="session")
 def plant():

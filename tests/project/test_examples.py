@@ -142,6 +142,7 @@ def test_known_failures_do_not_hide_a_new_fault(flax_python, tmp_path):
     assert "scale-has-no-floor" in cases(report, "failed")
 
 
+@pytest.mark.downloads
 def test_the_rust_scaler_passes(tmp_path):
     copy = tmp_path / "copy"  # cargo writes its lock file beside the manifest
     shutil.copytree(EXAMPLES / "rust_scaler", copy, ignore=shutil.ignore_patterns("target"))

@@ -84,6 +84,7 @@ def test_train_saves_reports_draws_and_hands_over_to_the_java_command(tmp_path):
     assert weights(tmp_path / "resumed") == weights(tmp_path / "whole")
 
 
+@pytest.mark.long  # it needs a browser
 def test_a_subjects_text_stays_text_in_the_page(tmp_path):
     port = shlex.join([sys.executable, str(ROOT / "tests/ports/bare.py"), "floors"])
     assert (
