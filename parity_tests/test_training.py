@@ -1,8 +1,10 @@
 """A Java training run is the Python run: every weight, after every step, identical."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import replace
 from statistics import fmean
+from unittest import mock
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -23,7 +25,9 @@ def long_but(quick, values):
 @pytest.fixture(scope="module")
 def sides():
     with ExitStack() as stack:
-        yield Sides(stack)
+        with mock.patch.dict(os.environ, JAVA_TOOL_OPTIONS="-XX:TieredStopAtLevel=1"):
+            sides = Sides(stack)  # in runs as short as these, the JVM's second compiler only costs
+        yield sides
 
 
 @pytest.fixture(scope="module")

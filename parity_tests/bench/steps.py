@@ -8,10 +8,11 @@ from functools import partial
 from parity_tests.bench.report import Ratio, Samples, in_turn
 from parity_tests.export.command import start_source
 from parity_tests.processes.job import Job
-from parity_tests.train.sides import start_trainer
+from parity_tests.train.sides import Sides
 from parity_tests.train.user_model import UserModel
 from python_ref.workloads.settings import WORKLOADS, Settings
 
+_PAIR = {"java": ["java"], "torch": ["torch"]}
 _SAMPLE = "parity_tests.export.sample:build"
 _TURN_SECONDS, _RECORDED_STEPS = 0.04, 20
 _JIT_STEPS, _JIT_SECONDS = 2500, 3  # the JVM's compiler needs them, for a small step or a model
@@ -19,7 +20,7 @@ _JIT_STEPS, _JIT_SECONDS = 2500, 3  # the JVM's compiler needs them, for a small
 
 def of_workloads(device: str) -> Iterator[Ratio]:
     with ExitStack() as stack:
-        java, python = (start_trainer(stack, kind, is_timed=True) for kind in ("java", "torch"))
+        (java,), (python,) = Sides(stack, _PAIR, is_timed=True).jobs.values()
 
         def ratio(settings: Settings, in_python: Settings, against: str = "Python") -> Ratio:
             java.call("start", asdict(settings), None)
@@ -51,13 +52,12 @@ def of_precisions(device: str) -> Iterator[Ratio]:
 def of_models(targets: Sequence[str]) -> Iterator[Ratio]:
     """Times exported models against eager Python, and what it costs to record a step."""
     with ExitStack() as stack:
-        java, python = (start_trainer(stack, kind, is_timed=True) for kind in ("java", "torch"))
-        source = start_source(stack)
+        sides, source = Sides(stack, _PAIR, is_timed=True), start_source(stack)
+        (java,), (python,) = sides.jobs.values()
         for target in (_SAMPLE, *targets):
             model = UserModel(Settings(target, "fp32", steps=1, clip=1.0), source, stack)
-            for job in (java, python):
-                job.call("start", asdict(model.settings), str(model.folder))
-            model.feed([[java], [python]])
+            sides.call("start", asdict(model.settings), str(model.folder))
+            model.feed(sides)
             seconds = 0.0
             while seconds < _JIT_SECONDS:
                 seconds += java.call("advance", 1, False)
@@ -82,7 +82,7 @@ def _title(settings: Settings) -> str:
 def _alone(settings: Settings, on_wheel: bool = True) -> tuple[Samples, Samples]:
     """Returns the times and the peak memory in a new JVM, since a peak cannot be taken back."""
     with ExitStack() as stack:
-        java = start_trainer(stack, "java", on_wheel, settings.device)
+        (java,) = Sides(stack, {"java": ["java"]}, on_wheel, settings.device).in_java
         java.call("start", asdict(settings), None)
         return _step_times(java)[0], Samples([java.call("peak_memory") / 2**20], "MiB")
 

@@ -77,7 +77,8 @@ def train(
     settings = _settings_among({**locals()})
     require_device(device)
     reports = Reports("train", json=json, html=html)
-    saved = [save / f"{side}.safetensors" for side in kinds_of_ranks(ranks)] if save else []
+    kinds = kinds_of_ranks(ranks)
+    saved = [save / f"{side}.safetensors" for side in kinds] if save else []
     outputs = [*reports.outputs, *(Output(file, WEIGHTS) for file in saved)]
     require_safe(outputs, [resume, weights])
     if checkpoint:  # it may be the one that is resumed, which the run then carries forward
@@ -87,7 +88,7 @@ def train(
 
     with ExitStack() as stack:
         log.info("Starting torch, the reference and Java")
-        sides, model = Sides(stack, ranks, natives == "wheel", device), None
+        sides, model = Sides(stack, kinds, natives == "wheel", device), None
         if settings.is_users_model:
             model = UserModel(settings, start_source(stack), stack, ranks)
         training = Training(sides, settings, model)

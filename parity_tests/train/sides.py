@@ -13,8 +13,6 @@ from parity_tests.processes import launches
 from parity_tests.processes.job import Job, start_job
 from parity_tests.processes.natives import wheel_libtorch
 
-_AMP_MODULES = {"torch": "torch.amp", "reference": "python_ref"}
-
 
 def kinds_of_ranks(ranks: int) -> dict[str, list[str]]:
     """Returns what each rank of each side trains with. The others are held to the first side."""
@@ -24,48 +22,39 @@ def kinds_of_ranks(ranks: int) -> dict[str, list[str]]:
     return kinds
 
 
-def start_trainer(
-    stack: ExitStack,
-    kind: str,
-    on_wheel: bool = True,
-    device: str = "cpu",
-    *,
-    name: str = "",
-    environment: Mapping[str, str] = {},
-    is_timed: bool = False,
-) -> Job:
-    """Starts a process that trains with torch's AMP, with the reference or in Java."""
-    if kind == "java":
-        libtorch = str(wheel_libtorch()) if on_wheel else ""
-        # The wheel's libtorch brings its own CUDA, so that Maven need not fetch one.
-        options = launches.jvm_options((), "cpu" if on_wheel else device, as_users_have_it=is_timed)
-        command = launches.child("train.java_side", libtorch, *options)
-        environment = {**environment, **launches.JAVA_LOCALE}
-    else:
-        command = launches.child("train.python_side", _AMP_MODULES[kind])
-    return stack.enter_context(start_job(name or kind, command, environment))
+_ONE_RANK = kinds_of_ranks(1)
 
 
 class Sides:
     """A side has a process for each rank. With one rank, they serve any number of runs."""
 
     def __init__(
-        self, stack: ExitStack, ranks: int = 1, on_wheel: bool = True, device: str = "cpu"
+        self,
+        stack: ExitStack,
+        kinds: Mapping[str, list[str]] = _ONE_RANK,
+        on_wheel: bool = True,
+        device: str = "cpu",
+        is_timed: bool = False,
     ) -> None:
-        self.ranks, self.on_wheel = ranks, on_wheel
-        self.jobs: dict[str, list[Job]] = {}
+        self.ranks, self.on_wheel = len(kinds["java"]), on_wheel
+        self.jobs: dict[str, list[Job]] = {side: [] for side in kinds}
         self.in_java: list[Job] = []
+        libtorch = str(wheel_libtorch()) if on_wheel else ""
+        # The wheel's libtorch brings its own CUDA, so that Maven need not fetch one.
+        jvm = launches.jvm_options((), "cpu" if on_wheel else device, as_users_have_it=is_timed)
+        commands = {
+            "torch": launches.child("train.python_side", "torch.amp"),
+            "reference": launches.child("train.python_side", "python_ref"),
+            "java": launches.child("train.java_side", libtorch, *jvm),
+        }
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        for side, kinds in kinds_of_ranks(ranks).items():
-            for rank, kind in enumerate(kinds):
-                name = f"Rank {rank} of {side}" if ranks > 1 else side
-                environment = _rank_environment(rank, ranks, f"{folder}/{side}")
-                job = start_trainer(
-                    stack, kind, on_wheel, device, name=name, environment=environment
-                )
-                self.jobs.setdefault(side, []).append(job)
+        for side, jobs in self.jobs.items():
+            for rank, kind in enumerate(kinds[side]):
+                name = f"Rank {rank} of {side}" if self.ranks > 1 else side
+                environment = _environment(rank, self.ranks, f"{folder}/{side}")
+                jobs.append(stack.enter_context(start_job(name, commands[kind], environment)))
                 if kind == "java":
-                    self.in_java.append(job)
+                    self.in_java.append(jobs[-1])
 
     def call(self, method: str, *arguments: object, only: str = "") -> dict[str, list[Any]]:
         """Has all ranks of all sides, or of one, work at once, and returns their answers."""
@@ -87,9 +76,9 @@ def require_wheel(java: Mapping[str, Any], python: Mapping[str, Any]) -> None:
         )
 
 
-def _rank_environment(rank: int, ranks: int, store: str) -> dict[str, str]:
+def _environment(rank: int, ranks: int, store: str) -> dict[str, str]:
     """The ranks meet in a file, since torch's TCP store would listen on every interface."""
-    return {
+    return launches.JAVA_LOCALE | {
         "RANK": str(rank),
         "WORLD_SIZE": str(ranks),
         "AMP_PARITY_STORE": store,

@@ -27,6 +27,8 @@ log = logging.getLogger("amp-parity")
 
 
 class Training:
+    """Starts a run on all sides. With a user's model, the settings are those that it completed."""
+
     def __init__(self, sides: Sides, settings: Settings, model: UserModel | None = None) -> None:
         self._sides, self._model = sides, model
         settings = model.settings if model else settings
@@ -83,7 +85,7 @@ class Training:
     def _take_step(self, step: int) -> None:
         report, torch = self.report, self._runs["torch"][0]
         if self._model:
-            self._model.feed(self._sides.jobs.values())
+            self._model.feed(self._sides)
         scale, answers = torch.now.scale, self._sides.call("watch")
         for side, runs in self._runs.items():
             report.sides[side].seconds += answers[side][0]["seconds"]
@@ -106,17 +108,19 @@ class Training:
 
     def _compare(self) -> None:
         for side in list(self._runs)[1:]:
-            for rank, (torch, other) in enumerate(
-                zip(self._runs["torch"], self._runs[side], strict=True)
-            ):
-                found = self.report.compare(torch, other, partial(self._measure, side, rank))
+            for rank, run in enumerate(self._runs[side]):
+                measure = partial(self._measure, side, rank)
+                found = self.report.compare(self._runs["torch"][rank], run, measure)
                 if found and rank:
                     found.what += f" of rank {rank}"
         self.report.count_step([runs[0] for runs in self._runs.values()])
 
     def _measure(self, side: str, rank: int, tensor: str) -> str:
         """A trace can only estimate a difference, but here the tensors are still at hand."""
-        right, wrong = (self._fetch(name, rank, tensor)["tensor"] for name in ("torch", side))
+        try:
+            right, wrong = (self._fetch(name, rank, tensor)["tensor"] for name in ("torch", side))
+        except CouldNotRun:  # which must not hide the difference
+            return "its values differ"
         bits = f"u{right.itemsize}"
         differing = np.count_nonzero(right.view(bits) != wrong.view(bits))
         return f"{differing:,} of {right.size:,} values, by up to {_gap(right, wrong):.3g}"

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import tempfile
-from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from parity_tests.export.command import export_loaded, load
 from parity_tests.processes.cache import cache_folder
 from parity_tests.processes.job import Job
+from parity_tests.train.sides import Sides
 from python_ref.workloads.settings import Settings
 
 _MOST_STEPS = 200  # unless more are asked for
@@ -32,10 +32,10 @@ class UserModel:
             settings = replace(settings, steps=math.ceil(batches / self._in_a_step))
         self.settings = settings
 
-    def feed(self, sides: Iterable[list[Job]]) -> None:
+    def feed(self, sides: Sides) -> None:
         """Gives every side the batches of the next step, each rank its share."""
         files = [str(self.folder / f"batch-{number}") for number in range(self._in_a_step)]
         self.source.call("write_batches", files)
-        for jobs in sides:
+        for jobs in sides.jobs.values():
             for rank, job in enumerate(jobs):
                 job.call("feed", files[rank :: len(jobs)])

@@ -59,9 +59,7 @@ def test_equal_runs_have_parity(right, tmp_path, capsys):
     again = train(tmp_path / "<b>$again")
     verdict = "in all 16 tensors after every step (6 steps, 1 with a skip)\n"
     assert compare(right, again, json=tmp_path / "json", html=tmp_path / "page") == 0
-    assert capsys.readouterr().out.endswith(
-        "16 tensors after every step (6 steps, 1 with a skip)\n"
-    )
+    assert capsys.readouterr().out.endswith(verdict)
     page = (tmp_path / "page").read_text()
     assert (page.count("<img "), "<b>$again" in page) == (2, False)
     assert json.loads((tmp_path / "json").read_text())["exit_status"] == 0

@@ -99,6 +99,8 @@ class Replay:
 
     def ask(self, method, *arguments):
         self._method = method
+        if method == "export" and self._weight is None:
+            raise CouldNotRun("The side has died.")
         if method == "export":
             save_file({"tensor": np.array([self._weight])}, arguments[0])
 
@@ -285,6 +287,7 @@ def test_a_difference_in_a_later_rank_is_found_and_measured():
     found = trained(ranks=2, drift=0.5).divergence
     assert (found.step, found.what) == (3, "0.weight of rank 1")
     assert found.size == "1 of 1 values, by up to 0.5"
+    assert trained(drift=None).divergence.size == "its values differ"
 
 
 def test_a_side_that_leaves_out_its_gradients_is_no_pass():

@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from parity_tests.export.command import start_source
-from parity_tests.train.sides import Sides
+from parity_tests.train.sides import Sides, kinds_of_ranks
 from parity_tests.train.training import Training
 from parity_tests.train.user_model import UserModel
 from python_ref.workloads.settings import Settings
@@ -67,7 +67,7 @@ def test_ranks_with_batch_norm_equal_ddp_and_keep_no_pointers(size, settings):
         settings, model = replace(settings, steps=20), None
         if settings.is_users_model:
             model = UserModel(settings, start_source(stack), stack, size)
-        report = Training(Sides(stack, size), settings, model).run()
+        report = Training(Sides(stack, kinds_of_ranks(size)), settings, model).run()
     assert report.verdict.startswith("PARITY"), report.verdict
     assert report.skipped_steps
     for side in ("java", "mixed"):
@@ -79,7 +79,7 @@ def test_each_rank_resumes_with_its_own_random_state_and_buffers(tmp_path):
     def ended(**settings):
         with ExitStack() as stack:
             given = Settings("gan", dropout=0.2, init_scale=64.0, **settings)
-            (training := Training(Sides(stack, 2), given)).run().require_parity()
+            (training := Training(Sides(stack, kinds_of_ranks(2)), given)).run().require_parity()
             training.save_checkpoint(tmp_path / "last", "mixed")
             children = psutil.Process().children(recursive=True)
             ours = [end for child in children for end in child.net_connections()]
