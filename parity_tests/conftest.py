@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from parity_tests.cases import Case, cases_for
+from parity_tests.cases import Case
 from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
 from parity_tests.output.text import printable
 from parity_tests.ports.check import check
-from parity_tests.ports.junit import failure_text
 from parity_tests.ports.replay import write_replays
 from parity_tests.ports.report import Report
-from parity_tests.ports.search.parts import Part, parts
+from parity_tests.ports.search.parts import DEFAULT_EXAMPLES, Part
 from parity_tests.processes import launches
 from parity_tests.processes.child import interrupted_by_termination
 
@@ -19,13 +18,13 @@ _REPORT = pytest.StashKey[Report]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """An installed copy has no pyproject.toml to declare it."""
+    """An installed copy has no pyproject.toml to declare the marker."""
     config.addinivalue_line("markers", "long: too slow for `make test`; `make test-all` runs it")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _java_is_built() -> Iterator[None]:
-    """First, so that a missing JDK is one error, and not one for each test."""
+    """This comes first, so that a missing JDK is one error, and not one for each test."""
     with interrupted_by_termination():
         try:
             launches.jvm_options()
@@ -36,13 +35,16 @@ def _java_is_built() -> Iterator[None]:
 
 @pytest.fixture(scope="session")
 def require_parity(request: pytest.FixtureRequest) -> Callable[[Case | Part], None]:
-    given = [getattr(item, "callspec", None) for item in request.session.items]
-    chosen = [value for call in given if call for value in call.params.values()]
+    """Checks the cases that pytest has selected, and the searches if it has selected any."""
+    calls = [item.callspec for item in request.session.items if hasattr(item, "callspec")]
+    selected = [value for call in calls for value in call.params.values()]
+    cases = [case for case in selected if isinstance(case, Case)]
+    examples = DEFAULT_EXAMPLES if any(isinstance(part, Part) for part in selected) else 0
     try:
-        report = request.config.stash[_REPORT] = _check(chosen)
+        report = request.config.stash[_REPORT] = check(cases=cases, examples=examples)
     except CouldNotRun as error:
         pytest.exit(printable(str(error)), COULD_NOT_RUN)
-    write_replays(fault.shortest for fault in report.faults)
+    write_replays(report)
     outcomes = {outcome.name: outcome for outcome in report.outcomes}
 
     def require(item: Case | Part) -> None:
@@ -51,15 +53,9 @@ def require_parity(request: pytest.FixtureRequest) -> Callable[[Case | Part], No
             pytest.skip(outcome.reason)
         # Our own Java may not even need the caller's scope, which is only a remark for others.
         if outcome.status != "passed" or outcome.reason:
-            pytest.fail(failure_text(outcome), pytrace=False)
+            pytest.fail(report.failure_text(outcome), pytrace=False)
 
     return require
-
-
-def _check(chosen: list[object]) -> Report:
-    names = [item.name for item in chosen if isinstance(item, Case | Part)]
-    is_all = len(names) == len(cases_for()) + len(parts())
-    return check(keyword="" if is_all else " or ".join(f"[{name}]" for name in names))
 
 
 @pytest.hookimpl(trylast=True)
@@ -77,4 +73,4 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     if (report := terminalreporter.config.stash.get(_REPORT, None)) is not None:
         terminalreporter.section("amp-parity")
-        terminalreporter.write_line(f"{report.setting.header()}\n\n{report.text(replayable=True)}")
+        terminalreporter.write_line(f"{report.plan.header(report.seed)}\n\n{report.text()}")

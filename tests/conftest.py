@@ -1,7 +1,12 @@
+import os
+
 import pytest
 
 from tests.ports.planted.trials import planting
 from tests.support import ROOT, installed_apart
+
+# Our models are tiny, so a second thread of libtorch's would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 FIXTURES_THAT_DOWNLOAD = {"flax_python", "frameworks", "packages", "transformers"}
 

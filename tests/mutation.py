@@ -18,9 +18,8 @@ import torch  # noqa: F401 (for the forks)
 
 from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.run.comparison import Comparison
-from parity_tests.ports.run.lockstep import Trial
-from parity_tests.ports.search.parts import drawing, parts
+from parity_tests.ports.run.trial import Trial
+from parity_tests.ports.search.parts import parts
 from parity_tests.ports.subjects import commands
 from parity_tests.ports.subjects.oracle import Oracle
 from parity_tests.ports.subjects.port import Children, torch_itself
@@ -167,11 +166,10 @@ def fresh(subject, launch):
 
 
 def differs(subject, expected):
-    comparison = Comparison(frozenset(Feature))
     for start in range(0, len(expected), 20):
         batch = expected[start : start + 20]
         for (program, answers), ran in zip(batch, subject.run([p for p, _ in batch]), strict=False):
-            if ran.trouble or comparison.differences(Trial(program, answers, ran)):
+            if ran.trouble or Trial(program, answers, ran, set(Feature)).differences:
                 return True
     return False
 
@@ -193,8 +191,7 @@ def fate(port, file, cases, searches):
 def main(name, only=""):
     with closing(Children()) as children:
         oracle = Oracle(children.subjects(torch_itself(), "cpu", "oracle")[0], children.cache)
-        with drawing(parts(75), set(Feature), children.cache) as drawn:
-            random = [program for programs in drawn for program in programs]
+        random = [program for part in parts(75) for program in part.programs(set(Feature))]
         named = sorted((case.program for case in CASES.values()), key=lambda p: len(str(p)))
         cases, searches = (list(zip(p, oracle.ask(p), strict=True)) for p in (named, random))
     with tempfile.TemporaryDirectory() as folder:

@@ -23,6 +23,7 @@ from parity_tests.cases.case import Case
 
 __all__ = ["CASES", "Case", "cases_for"]
 
+# A report quotes the first case that fits a fault, so the plainer cases come first.
 _AREAS = {
     "skips": skips.CASES,
     "updates": updates.CASES,
@@ -30,11 +31,11 @@ _AREAS = {
     "gradients": gradients.CASES,
     "optimizers": optimizers.CASES,
     "optimizer state": optimizer_state.CASES,
-    "loops": loops.CASES,
     "state": state.CASES,
     "misuse": misuse.CASES,
     "regions": regions.CASES,
     "weight cache": weight_cache.CASES,
+    "loops": loops.CASES,
     "later torch": later_torch.CASES,
     "operators": operators.CASES,
     "memory": memory.CASES,

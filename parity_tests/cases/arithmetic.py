@@ -12,13 +12,11 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import Scale, SetBackoffFactor, SetGradient, Step, Update, UpdateTo
 
 CASES = [
     case(
         "scale-has-no-floor",
-        S.UPDATE_BELOW_ONE,
         "The scale has no lower bound.",
         scaler(1.0),
         backward(INF),
@@ -28,7 +26,6 @@ CASES = [
     ),
     case(
         "scale-has-no-small-floor",
-        S.UPDATE_BELOW_ONE,
         "The scale has no lower bound, however small.",
         scaler(2.0**-125),
         OVERFLOW,
@@ -36,7 +33,6 @@ CASES = [
     ),
     case(
         "small-scale-is-accepted",
-        S.SMALL_SCALE,
         "A scale below 1 is used like any other.",
         scaler(0.5),
         backward(0.25),
@@ -46,7 +42,6 @@ CASES = [
     ),
     case(
         "scale-sinks-to-subnormals",
-        S.SUBNORMAL_SCALE,
         "The scale sinks through the subnormal float32 numbers, and is not flushed to zero.",
         scaler(2.0**-126),
         OVERFLOW,
@@ -56,7 +51,6 @@ CASES = [
     ),
     case(
         "backoff-can-stick-at-a-subnormal",
-        S.SUBNORMAL_SCALE,
         "The scale is rounded to float32 at each backoff, so a factor of 0.75 sticks just above zero.",
         scaler(3 * 2.0**-149, backoff=0.75),
         OVERFLOW * 3,
@@ -64,7 +58,6 @@ CASES = [
     ),
     case(
         "scale-has-no-ceiling",
-        S.LARGE_SCALE,
         "The scale grows for as long as it stays a finite float32.",
         scaler(65536.0, interval=1),
         CLEAN,
@@ -72,7 +65,6 @@ CASES = [
     ),
     case(
         "scale-grows-to-the-top",
-        S.LARGE_SCALE,
         "The scale can grow to the largest power of two that a float32 holds.",
         scaler(2.0**126, interval=1),
         iteration(2.0**-70),
@@ -80,7 +72,6 @@ CASES = [
     ),
     case(
         "largest-float32-is-a-scale",
-        S.LARGE_SCALE,
         "The largest float32 is a scale like any other.",
         scaler(3.4028234663852886e38),
         OVERFLOW,
@@ -88,7 +79,6 @@ CASES = [
     ),
     case(
         "growth-to-infinity-is-refused",
-        S.GROWTH_OVERFLOWS,
         "Growth that would overflow a float32 leaves the scale as it is, and still restarts the count.",
         scaler(2.0**127, interval=2),
         iteration(2.0**-70) * 2,
@@ -96,7 +86,6 @@ CASES = [
     ),
     case(
         "degenerate-scales-are-kept",
-        S.DEGENERATE_SCALE,
         "A scale of zero, below zero, infinity or NaN is accepted, and computed with as it is.",
         scaler(-4.0),
         CLEAN,
@@ -113,7 +102,6 @@ CASES = [
     ),
     case(
         "scale-underflows-to-zero",
-        S.DEGENERATE_SCALE,
         "A scale too small for a float32 becomes zero, at the start or by backoff.",
         scaler(1e-50),
         backward(1.0),
@@ -124,7 +112,6 @@ CASES = [
     ),
     case(
         "backoff-to-infinity-is-not-refused",
-        S.DEGENERATE_SCALE,
         "Only growth is guarded against overflow; a backoff factor above 1 is not.",
         scaler(2.0**127),
         SetBackoffFactor(4.0),
@@ -133,7 +120,6 @@ CASES = [
     ),
     case(
         "manual-update-takes-any-scale",
-        S.DEGENERATE_SCALE,
         "A manual update takes zero, negative, infinite and NaN scales.",
         scaler(4.0),
         backward(0.25),
@@ -141,7 +127,6 @@ CASES = [
     ),
     case(
         "scale-is-a-float32-once-used",
-        S.INEXACT_SCALE,
         "The scale is the double that was given until the first scaled loss, and a float32 from then on.",
         scaler(1000.1),
         Expect(scale=1000.1),
@@ -150,7 +135,6 @@ CASES = [
     ),
     case(
         "manual-scale-is-rounded",
-        S.INEXACT_SCALE,
         "A manual scale is rounded to float32.",
         scaler(4.0),
         backward(0.25),
@@ -159,7 +143,6 @@ CASES = [
     ),
     case(
         "factors-multiply-in-double",
-        S.ODD_FACTOR,
         "The new scale is the float32 nearest to the double product of the scale and the factor.",
         scaler(1000.0, 1.1, 0.3, interval=1),
         CLEAN * 3,
@@ -171,7 +154,6 @@ CASES = [
     ),
     case(
         "growth-factor-is-a-double",
-        S.ODD_FACTOR,
         "The growth factor is not rounded to float32 first.",
         scaler(3.0, growth=1.1, interval=1),
         CLEAN,
@@ -179,7 +161,6 @@ CASES = [
     ),
     case(
         "backoff-factor-is-a-double",
-        S.ODD_FACTOR,
         "The backoff factor is not rounded to float32 first.",
         scaler(12.0, backoff=0.3),
         OVERFLOW,
@@ -187,7 +168,6 @@ CASES = [
     ),
     case(
         "unscaling-multiplies-by-the-reciprocal",
-        S.ODD_SCALE,
         "Unscaling multiplies by the float32 reciprocal of the scale, which rounds differently from dividing.",
         scaler(3.0),
         backward(5 / 3),
@@ -197,7 +177,6 @@ CASES = [
     ),
     case(
         "reciprocal-can-be-infinite",
-        S.UNSCALING_OVERFLOWS,
         "Gradients are checked before they are unscaled, so what overflows in the unscaling is not noticed.",
         scaler(2.0**-128),
         backward(1.0),
@@ -206,7 +185,6 @@ CASES = [
     ),
     case(
         "gradient-beyond-float16-is-finite",
-        S.GRADIENT_BEYOND_FLOAT16,
         "A float32 gradient that a float16 could not hold is no overflow.",
         scaler(4.0),
         backward(1e5),
@@ -215,7 +193,6 @@ CASES = [
     ),
     case(
         "huge-finite-gradient-is-finite",
-        S.HUGE_GRADIENT,
         "Only inf and NaN are overflows: a finite gradient is not, however large it or any sum or norm is.",
         scaler(1.0),
         backward(3e38),
@@ -224,7 +201,6 @@ CASES = [
     ),
     case(
         "huge-finite-gradients-are-not-summed",
-        S.HUGE_GRADIENT,
         "Finite gradients whose sum would overflow are still finite.",
         scaler(4.0),
         parameter_q(shape=(2,)),
@@ -234,7 +210,6 @@ CASES = [
     ),
     case(
         "tiny-gradients-are-kept",
-        S.TINY_GRADIENT,
         "Zeros keep their sign and count as clean, and subnormal gradients are not flushed.",
         scaler(4.0, interval=3),
         iteration(-0.0),
@@ -245,7 +220,6 @@ CASES = [
     ),
     case(
         "underflow-in-unscaling-is-silent",
-        S.TINY_GRADIENT,
         "A gradient that underflows to zero in the unscaling is no overflow.",
         scaler(65536.0),
         backward(0.25),
@@ -257,7 +231,6 @@ CASES = [
     ),
     case(
         "scale-multiplies-a-tensor",
-        S.SCALED_OUTPUT,
         "scale returns its tensor times the scale, whatever its shape.",
         scaler(4.0),
         Scale([3.0], scalar=True),
@@ -267,7 +240,6 @@ CASES = [
     ),
     case(
         "scalar-float16-loss-is-promoted",
-        S.SCALED_OTHER_DTYPE,
         "The scale acts as a 0-dim float32 tensor: it promotes a 0-dim loss, and is never rounded to the loss's dtype.",
         scaler(65536.0),
         Scale([1.0], "float16", scalar=True),
@@ -275,7 +247,6 @@ CASES = [
     ),
     case(
         "float16-vector-keeps-its-dtype",
-        S.SCALED_OTHER_DTYPE,
         "A float16 tensor with a dimension stays float16, but the scale is not rounded to float16 first.",
         scaler(65536.0),
         Scale([1.0, 0.5, 0.0], "float16"),
@@ -286,7 +257,6 @@ CASES = [
     ),
     case(
         "bfloat16-loss-meets-a-float32-scale",
-        S.SCALED_OTHER_DTYPE,
         "A bfloat16 loss is promoted if it is 0-dim, and multiplied by the unrounded scale if not.",
         scaler(257.0),
         Scale([3.0], "bfloat16", scalar=True),
@@ -296,7 +266,6 @@ CASES = [
     ),
     case(
         "float64-loss-stays-float64",
-        S.SCALED_OTHER_DTYPE,
         "A float64 loss stays float64, and is multiplied by the float32 scale.",
         scaler(1000.1),
         Scale([1.0], "float64", scalar=True),
@@ -305,7 +274,6 @@ CASES = [
     ),
     case(
         "integer-loss-becomes-float32",
-        S.SCALED_OTHER_DTYPE,
         "An integer tensor is promoted to float32.",
         scaler(4.0),
         Scale([3.0], "int64", scalar=True),

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from copy import copy
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import msgspec
 
-from parity_tests.cases.situation import CHANGED_AFTER_TORCH_2_10, Situation
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.features import Feature
@@ -15,8 +13,6 @@ from parity_tests.protocol.notation import text_of, values_in
 from parity_tests.protocol.world import first_objection
 
 INF, NAN = math.inf, math.nan
-# Raised by each release that adds cases. A known-failures file says which edition it has seen.
-EDITION = 2
 
 
 class _Values(TypedDict, total=False):
@@ -73,12 +69,11 @@ class Case:
 
     # Only our own cases have these.
     rule = ""
-    about: tuple[Situation, ...] = ()
     area = "your cases"
-    edition = 1
     device: str | None = None  # if it is for only one
     also_needs: frozenset[Feature] = frozenset()
-    is_of_later_torch = False  # if it is about a rule that changed after 2.10
+    is_adapted = False  # to the settings of a profile, or to the calls of a port
+    is_of_later_torch: bool | None = None  # for a rule that changed after 2.10, which form it is
 
     def __init__(self, name: str, *script: Script) -> None:
         self.name = name
@@ -93,7 +88,7 @@ class Case:
                 raise ValueError(f"{name}: an Expect comes after the call that it is about.")
         if not self.program:
             raise ValueError(f"{name} has no calls. Start with ops.NewScaler or ops.Enter.")
-        if type(self) is Case:  # a test does the same for ours, which saves time at each start
+        if not self.is_ours:  # a test does the same for ours, which saves time at each start
             self.program = msgspec.convert(msgspec.to_builtins(self.program), ops.Program)
             if objection := first_objection(self.program):
                 raise ValueError(f"{name}, {objection}.")
@@ -105,19 +100,18 @@ class Case:
     def needs(self) -> set[Feature]:
         return ops.needs_of(self.program) | self.also_needs
 
-    def holds_in(self, torch_version: str) -> bool:
-        is_later = not torch_version.startswith("2.10.")
-        return CHANGED_AFTER_TORCH_2_10.isdisjoint(self.about) or self.is_of_later_torch == is_later
+    @property
+    def is_ours(self) -> bool:
+        return isinstance(self, _OurCase)
 
-    def with_program(self, program: ops.Program) -> "Case":
-        """Without its expectations, which were for the calls that it had."""
-        changed = copy(self)
-        changed.program, changed.expectations = program, []
-        return changed
+    def holds_in(self, torch_version: str) -> bool:
+        return self.is_of_later_torch in (None, not torch_version.startswith("2.10."))
 
     def first_surprise(self, seen: Sequence[Observation]) -> tuple[int, dict[str, object]] | None:
-        """The index of the first call after which something else holds, and what should."""
+        """Returns the first call after which something else holds, and what should hold."""
         for index, expect in self.expectations:
+            if index >= len(seen):
+                break
             actual = self.values_after(index, seen)
             missed = {
                 p: v for p, v in expect.values.items() if text_of(v) != text_of(actual.get(p))
@@ -142,17 +136,14 @@ class _OurCase(Case):
 
 def case(
     name: str,
-    about: Situation | tuple[Situation, ...],
     rule: str,
     *script: Script,
-    edition: int = 1,
     also_needs: Feature | None = None,
-    is_of_later_torch: bool = False,
+    is_of_later_torch: bool | None = None,
 ) -> Case:
     made = _OurCase(name, *script)
-    made.about, made.rule = about if isinstance(about, tuple) else (about,), rule
-    made.is_of_later_torch = is_of_later_torch
-    made.edition, made.also_needs = edition, frozenset([also_needs] if also_needs else [])
+    made.rule, made.is_of_later_torch = rule, is_of_later_torch
+    made.also_needs = frozenset([also_needs] if also_needs else [])
     return made
 
 

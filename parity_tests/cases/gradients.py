@@ -1,7 +1,6 @@
 """The kinds of gradient: dtypes, layouts, shapes and sizes."""
 
 from parity_tests.cases.case import INF, NAN, Expect, Script, backward, case, parameter_q, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import AddParameters, SetGradient, Step, Update, ZeroGrad
 
 
@@ -16,7 +15,6 @@ _STARTED = backward(0.25)
 CASES = [
     case(
         "overflow-is-found-anywhere",
-        S.SEVERAL_VALUES,
         "Every value of a gradient is checked and unscaled, wherever it stands.",
         scaler(65536.0),
         parameter_q(shape=(35,)),
@@ -28,7 +26,6 @@ CASES = [
     ),
     case(
         "overflow-is-found-in-a-large-tensor",
-        S.SEVERAL_VALUES,
         "An overflow is found in a tensor large enough to be split into chunks.",
         scaler(4.0),
         parameter_q(shape=(66_000,)),
@@ -38,7 +35,6 @@ CASES = [
     ),
     case(
         "inf-and-minus-inf-do-not-cancel",
-        (S.NEGATIVE_INFINITY, S.NAN_GRADIENT),
         "-inf and NaN are found among finite values too, in any company.",
         scaler(16.0),
         parameter_q(shape=(17,)),
@@ -51,7 +47,6 @@ CASES = [
     ),
     case(
         "any-shape-is-unscaled",
-        S.ODD_SHAPE,
         "Gradients with no dimension, or with several, are unscaled and checked.",
         scaler(4.0),
         parameter_q(shape=()),
@@ -72,7 +67,6 @@ CASES = [
     ),
     case(
         "empty-gradient-counts-as-clean",
-        (S.EMPTY_GRADIENT, S.ODD_SHAPE),
         "A gradient with no values counts as a clean check.",
         scaler(4.0),
         parameter_q(shape=(0,)),
@@ -84,7 +78,6 @@ CASES = [
     ),
     case(
         "float64-uses-the-float32-reciprocal",
-        S.FLOAT64_GRADIENT,
         "A float64 gradient is checked and unscaled in float64, but with the float32 reciprocal of the scale.",
         scaler(3.0),
         parameter_q(dtype="float64"),
@@ -94,7 +87,6 @@ CASES = [
     ),
     case(
         "float64-beyond-float32-is-finite",
-        S.FLOAT64_GRADIENT,
         "A float64 gradient too large for a float32 is finite; an infinite one skips the whole step.",
         scaler(4.0),
         parameter_q(dtype="float64"),
@@ -109,7 +101,6 @@ CASES = [
     ),
     case(
         "bfloat16-is-unscaled-in-float32",
-        S.BFLOAT16_GRADIENT,
         "A bfloat16 gradient is checked, and multiplied in float32 by the float32 reciprocal.",
         scaler(3.0),
         parameter_q(dtype="bfloat16", shape=(4,)),
@@ -119,7 +110,6 @@ CASES = [
     ),
     case(
         "bfloat16-overflow-is-found",
-        S.BFLOAT16_GRADIENT,
         "Gradients of all dtypes share one overflow flag.",
         scaler(16.0),
         parameter_q(dtype="bfloat16", shape=(35,)),
@@ -131,7 +121,6 @@ CASES = [
     ),
     case(
         "strided-gradient-has-gaps",
-        S.STRIDED_GRADIENT,
         "A gradient is read by its strides: what lies in the gaps is no part of it.",
         scaler(4.0),
         parameter_q(shape=(2,)),
@@ -142,7 +131,6 @@ CASES = [
     ),
     case(
         "transposed-gradient-is-unscaled",
-        S.STRIDED_GRADIENT,
         "A transposed gradient is unscaled in place, and checked.",
         scaler(4.0),
         parameter_q(shape=(2, 2)),
@@ -158,7 +146,6 @@ CASES = [
     ),
     case(
         "sparse-gradient-is-unscaled",
-        S.SPARSE_GRADIENT,
         "A sparse gradient's stored values are checked and unscaled as they are, without summing duplicates.",
         scaler(4.0),
         _STARTED,
@@ -168,7 +155,6 @@ CASES = [
     ),
     case(
         "sparse-overflow-skips-the-step",
-        S.SPARSE_GRADIENT,
         "An infinite value in a sparse gradient skips the step.",
         scaler(4.0),
         _STARTED,
@@ -178,7 +164,6 @@ CASES = [
     ),
     case(
         "sparse-duplicates-are-not-summed",
-        S.SPARSE_GRADIENT,
         "Finite duplicates whose sum is infinite are no overflow.",
         scaler(1.0),
         _STARTED,

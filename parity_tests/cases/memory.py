@@ -1,10 +1,9 @@
-"""The loops in which a port must not leak. judge/leaks.py runs each for as long as it takes."""
+"""The loops in which a port must not leak. ports/run/leaks.py runs each for as long as it takes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from parity_tests.cases.case import INF, backward, case, iteration, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol import ops
 
 
@@ -42,10 +41,8 @@ ROUNDS, WINDOWS = (8, 32, 160), 16
 
 NO_LEAK = case(
     "memory-does-not-grow",
-    S.LEAK,
     "What a port keeps alive does not grow with the number of steps, skips, regions or optimizers.",
     ops.CountMemory(),
-    edition=2,
 )
 CASES = [NO_LEAK]
 

@@ -11,7 +11,6 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     Load,
     NewScaler,
@@ -31,7 +30,6 @@ _B = parameter_q(optimizer="b")
 CASES = [
     case(
         "factors-must-be-in-range",
-        S.BAD_FACTOR,
         "The constructor rejects a growth factor that is not above 1, and a backoff factor that is not below 1.",
         scaler(growth=1.0),
         REJECTED,
@@ -44,16 +42,15 @@ CASES = [
     ),
     case(
         "nan-factors-are-rejected",
-        S.NAN_FACTOR,
         "The constructor rejects NaN factors.",
         scaler(growth=NAN),
         REJECTED,
         scaler(backoff=NAN),
         REJECTED,
+        is_of_later_torch=False,
     ),
     case(
         "nothing-comes-before-scale",
-        S.BEFORE_FIRST_SCALE,
         "unscale, step and update are rejected until a loss has been scaled.",
         scaler(4.0),
         Update(),
@@ -65,7 +62,6 @@ CASES = [
     ),
     case(
         "unscale-before-scale",
-        S.BEFORE_FIRST_SCALE,
         "unscale is rejected until a loss has been scaled.",
         scaler(4.0),
         SetGradient([1.0]),
@@ -74,7 +70,6 @@ CASES = [
     ),
     case(
         "manual-update-before-scale",
-        S.BEFORE_FIRST_SCALE,
         "A manual update is rejected until a loss has been scaled.",
         scaler(4.0),
         UpdateTo(8.0),
@@ -82,7 +77,6 @@ CASES = [
     ),
     case(
         "load-does-not-start-the-scaler",
-        S.BEFORE_FIRST_SCALE,
         "A load does not stand in for the first scaled loss.",
         scaler(4.0),
         SetGradient([1.0]),
@@ -92,18 +86,15 @@ CASES = [
     ),
     case(
         "disabled-state-is-refused",
-        (S.EMPTY_STATE, S.DISABLED),
         "An enabled scaler rejects what a disabled one saved, and keeps its own scale.",
         NewScaler(4.0, enabled=False),
         Save(),
         scaler(16.0),
         Restore(),
         Expect(rejected=True, scale=16),
-        edition=2,
     ),
     case(
         "update-needs-a-check",
-        S.UPDATE_WITHOUT_CHECK,
         "update is rejected unless gradients have been checked since the last one.",
         scaler(4.0),
         CLEAN,
@@ -114,7 +105,6 @@ CASES = [
     ),
     case(
         "second-unscale",
-        S.SECOND_UNSCALE,
         "A second unscale of one optimizer is rejected, and changes nothing.",
         scaler(4.0),
         backward(0.25),
@@ -126,7 +116,6 @@ CASES = [
     ),
     case(
         "unscale-after-step",
-        S.UNSCALE_AFTER_STEP,
         "unscale after step is rejected.",
         scaler(4.0),
         backward(0.25),
@@ -137,7 +126,6 @@ CASES = [
     ),
     case(
         "second-step",
-        S.SECOND_STEP,
         "A second step of one optimizer is rejected, and the scaler stays usable.",
         scaler(4.0),
         backward(0.25),
@@ -151,7 +139,6 @@ CASES = [
     ),
     case(
         "second-step-after-a-skip",
-        S.SECOND_STEP,
         "A skipped step counts as the optimizer's step.",
         scaler(4.0),
         backward(INF),
@@ -163,7 +150,6 @@ CASES = [
     ),
     case(
         "second-step-after-a-load",
-        S.SECOND_STEP,
         "Neither a load nor a new scaled loss allows a second step.",
         scaler(4.0),
         backward(0.25),
@@ -175,7 +161,6 @@ CASES = [
     ),
     case(
         "step-needs-a-gradient",
-        S.NO_GRADIENTS,
         "A step with no gradients is rejected, and leaves the optimizer unscaled with nothing checked.",
         scaler(4.0),
         backward(0.25),
@@ -190,7 +175,6 @@ CASES = [
     ),
     case(
         "unscale-takes-no-gradients",
-        S.NO_GRADIENTS,
         "unscale accepts an optimizer with no gradients, but that is no check for update.",
         scaler(4.0),
         backward(0.25),
@@ -204,7 +188,6 @@ CASES = [
     ),
     case(
         "manual-update-frees-a-failed-step",
-        S.NO_GRADIENTS,
         "After a step with no gradients, a manual update starts a new iteration.",
         scaler(4.0),
         backward(0.25),
@@ -217,7 +200,6 @@ CASES = [
     ),
     case(
         "another-optimizer-frees-a-failed-step",
-        S.NO_GRADIENTS,
         "After a step with no gradients, another optimizer's check lets update pass.",
         scaler(4.0),
         _B,
@@ -230,7 +212,6 @@ CASES = [
     ),
     case(
         "float16-gradient-is-rejected",
-        S.FLOAT16_GRADIENT,
         "A float16 gradient is rejected before any gradient is touched, and the optimizer stays ready.",
         scaler(4.0),
         _HALF,
@@ -242,7 +223,6 @@ CASES = [
     ),
     case(
         "sparse-float16-gradient-is-rejected",
-        S.FLOAT16_GRADIENT,
         "A sparse float16 gradient is rejected too.",
         scaler(4.0),
         _HALF,

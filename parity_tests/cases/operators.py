@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from parity_tests.cases.case import Case, case
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.operands import OperandDtype, in_dtypes
 from parity_tests.protocol.operator_samples import SAMPLES
 from parity_tests.protocol.ops import Device, Enter, Exit, Op, RunOperator
@@ -34,7 +33,7 @@ def _calls(operators: Iterable[str], device: Device) -> Iterator[Op]:
 
 
 def _case(name: str, rule: str, operators: list[str], device: Device = "cpu") -> Case:
-    made = case(name, S.OPERATOR, rule, list(_calls(operators, device)), edition=2)
+    made = case(name, rule, list(_calls(operators, device)))
     made.device = device
     return made
 

@@ -13,7 +13,6 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     AddParameters,
     NewOptimizer,
@@ -30,7 +29,6 @@ _FUSED = NewOptimizer(momentum=True, fused=True)
 CASES = [
     case(
         "skipped-step-leaves-no-trace",
-        S.SKIP_LEAVES_NO_TRACE,
         "A skipped step does not call the optimizer at all, and leaves its state as it was.",
         scaler(4.0),
         NewOptimizer(momentum=True),
@@ -42,11 +40,9 @@ CASES = [
         Expect(p=[0.5], skipped=True),
         iteration(0.25),
         Expect(p=[0]),
-        edition=2,
     ),
     case(
         "optimizer-is-stepped-once",
-        S.STEPPED_ONCE,
         "A step that is taken calls the optimizer once, on the unscaled gradients, even if they are all zero.",
         scaler(4.0, interval=2),
         CLEAN,
@@ -56,11 +52,9 @@ CASES = [
         Expect(p=[0.375]),
         CLEAN,
         Expect(p=[0.0625]),
-        edition=2,
     ),
     case(
         "skip-after-unscale-leaves-no-trace",
-        (S.SKIP_LEAVES_NO_TRACE, S.UNSCALE),
         "A step that is skipped after an explicit unscale leaves the optimizer's state alone too.",
         scaler(4.0),
         parameter_q(optimizer="b"),
@@ -71,11 +65,9 @@ CASES = [
             for p, q in ((0.5, 0.5), (INF, 0.25), (0.25, INF))
         ],
         Expect(p=[0], q=[0]),
-        edition=2,
     ),
     case(
         "fused-optimizer-is-handed-the-scale",
-        S.FUSED_STEP,
         "A fused optimizer is always called, on scaled gradients, and is handed the scale and the overflow flag.",
         scaler(3.0),
         _FUSED,
@@ -86,11 +78,9 @@ CASES = [
         Expect(p=[0.5], scale=0.75),
         iteration(0.25),
         Expect(p=[0]),
-        edition=2,
     ),
     case(
         "fused-optimizer-is-handed-the-overflow",
-        S.FUSED_AFTER_UNSCALE,
         "After an explicit unscale, a fused optimizer is handed no scale, but still the overflow that was found.",
         scaler(4.0),
         _FUSED,
@@ -98,11 +88,9 @@ CASES = [
         Expect(p=[0.5], scale=1),
         iteration(0.25),
         Expect(p=[0]),
-        edition=2,
     ),
     case(
         "fused-optimizer-goes-by-unscale",
-        S.FUSED_AFTER_UNSCALE,
         "Repairing a gradient after unscale does not bring a fused step back.",
         scaler(4.0),
         _FUSED,
@@ -111,11 +99,9 @@ CASES = [
         SetGradient([0.25]),
         Step(),
         Expect(p=[1]),
-        edition=2,
     ),
     case(
         "fused-optimizers-skip-apart",
-        S.FUSED_STEP,
         "Each fused optimizer is handed its own flag, which is 1 however many gradients overflowed.",
         scaler(4.0),
         parameter_q(optimizer="b"),
@@ -127,11 +113,9 @@ CASES = [
         Step("b"),
         Update(),
         Expect(p=[1], q=[0.5], scale=2),
-        edition=2,
     ),
     case(
         "fused-optimizer-keeps-nothing-handed",
-        S.FUSED_STEP,
         "The scale and the flag are taken away from a fused optimizer after its step.",
         scaler(4.0),
         _FUSED,
@@ -139,11 +123,9 @@ CASES = [
         NewScaler(enabled=False, init_scale=4.0),
         iteration(0.5),
         Expect(p=[0.5]),
-        edition=2,
     ),
     case(
         "fused-optimizer-takes-float16",
-        S.FUSED_STEP,
         "A fused optimizer may have float16 gradients, since it unscales them itself.",
         scaler(4.0),
         parameter_q(dtype="float16"),
@@ -151,11 +133,9 @@ CASES = [
         backward(0.25, q=0.5),
         Step(),
         Expect(q=[0.5]),
-        edition=2,
     ),
     case(
         "fused-step-without-gradients-is-no-check",
-        (S.UPDATE_WITHOUT_CHECK, S.FUSED_STEP),
         "A fused optimizer with no gradients may step, but that is no check for update.",
         scaler(4.0),
         _FUSED,
@@ -165,6 +145,5 @@ CASES = [
         Expect(rejected=False),
         Update(),
         REJECTED,
-        edition=2,
     ),
 ]

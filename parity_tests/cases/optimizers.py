@@ -1,7 +1,6 @@
 """What optimizers hold, and several of them under one scaler."""
 
 from parity_tests.cases.case import CLEAN, INF, Expect, backward, case, parameter_q, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     AddParameters,
     ClearGradient,
@@ -21,7 +20,6 @@ _MANY = [f"q{number}" for number in range(130)]
 CASES = [
     case(
         "every-parameter-is-checked",
-        S.SEVERAL_PARAMETERS,
         "Every gradient of the optimizer is unscaled once, and an overflow in any skips the whole step.",
         scaler(4.0),
         parameter_q(),
@@ -41,7 +39,6 @@ CASES = [
     ),
     case(
         "many-parameters-are-checked",
-        S.SEVERAL_PARAMETERS,
         "An overflow is found in the last of more tensors than one batch may hold.",
         scaler(4.0),
         AddParameters([*_MANY, "q"]),
@@ -51,7 +48,6 @@ CASES = [
     ),
     case(
         "every-group-is-unscaled-once",
-        S.SEVERAL_GROUPS,
         "Each parameter group is unscaled exactly once, and all share one overflow flag.",
         scaler(4.0),
         parameter_q(group=1),
@@ -71,7 +67,6 @@ CASES = [
     ),
     case(
         "missing-gradient-is-passed-over",
-        S.MISSING_GRADIENT,
         "A parameter with no gradient is passed over, wherever it stands, and gradients may come and go.",
         scaler(4.0),
         parameter_q(),
@@ -84,7 +79,6 @@ CASES = [
     ),
     case(
         "cleared-overflow-is-passed-over",
-        S.MISSING_GRADIENT,
         "A gradient that was taken away before the step is no overflow, whatever it held.",
         scaler(4.0),
         parameter_q(),
@@ -92,11 +86,9 @@ CASES = [
         ClearGradient("q"),
         Step(),
         Expect(p=[0.75], q_gradient=None),
-        edition=2,
     ),
     case(
         "frozen-parameter-is-unscaled",
-        S.FROZEN_PARAMETER,
         "A gradient is unscaled if it exists, even on a parameter that does not require one.",
         scaler(4.0),
         parameter_q(frozen=True),
@@ -107,7 +99,6 @@ CASES = [
     ),
     case(
         "skip-is-per-optimizer",
-        S.SEVERAL_OPTIMIZERS,
         "Each optimizer has its own stage and overflow flag; one update then backs off once if any overflowed.",
         scaler(4.0),
         _B,
@@ -119,7 +110,6 @@ CASES = [
     ),
     case(
         "last-optimizer-overflows",
-        S.SEVERAL_OPTIMIZERS,
         "An overflow in the last optimizer backs off too.",
         scaler(4.0),
         _B,
@@ -131,7 +121,6 @@ CASES = [
     ),
     case(
         "two-overflows-back-off-once",
-        S.SEVERAL_OPTIMIZERS,
         "Overflows in two optimizers are one backoff.",
         scaler(4.0),
         _B,
@@ -142,7 +131,6 @@ CASES = [
     ),
     case(
         "two-clean-steps-count-once",
-        S.SEVERAL_OPTIMIZERS,
         "Clean steps of two optimizers add 1 to the tracker.",
         scaler(4.0, interval=2),
         _B,
@@ -153,7 +141,6 @@ CASES = [
     ),
     case(
         "optimizers-are-unscaled-apart",
-        S.SEVERAL_OPTIMIZERS,
         "Unscaling two optimizers before either step keeps their findings apart.",
         scaler(4.0),
         _B,
@@ -165,7 +152,6 @@ CASES = [
     ),
     case(
         "shared-parameter-is-unscaled-twice",
-        S.SHARED_PARAMETER,
         "A gradient is unscaled once for each place in which an optimizer lists its parameter.",
         scaler(4.0),
         AddParameters(["p"], "b"),
@@ -177,7 +163,6 @@ CASES = [
     ),
     case(
         "repeated-parameter-is-unscaled-twice",
-        S.SHARED_PARAMETER,
         "A parameter listed twice in one optimizer is unscaled twice.",
         scaler(4.0),
         AddParameters(["p"]),
@@ -187,7 +172,6 @@ CASES = [
     ),
     case(
         "repeated-parameter-is-checked-twice",
-        (S.SHARED_PARAMETER, S.UNSCALING_OVERFLOWS),
         "A gradient that is listed twice is checked again after its first unscaling.",
         scaler(2.0**-128),
         AddParameters(["p"]),
@@ -197,7 +181,6 @@ CASES = [
     ),
     case(
         "added-parameters-are-noticed",
-        S.CHANGED_OPTIMIZER,
         "The optimizer's groups are read anew at each step.",
         scaler(4.0),
         CLEAN,
@@ -215,7 +198,6 @@ CASES = [
     ),
     case(
         "replaced-parameter-is-noticed",
-        S.CHANGED_OPTIMIZER,
         "A parameter replaced in its group is unscaled, though no size has changed.",
         scaler(4.0),
         CLEAN,
@@ -225,7 +207,6 @@ CASES = [
     ),
     case(
         "new-optimizer-starts-ready",
-        S.CHANGED_OPTIMIZER,
         "A new optimizer has no stage from a dropped one, whose overflow still counts.",
         scaler(4.0),
         backward(INF),

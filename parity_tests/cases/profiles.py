@@ -5,23 +5,15 @@ from collections.abc import Iterator
 from itertools import product
 
 from parity_tests.cases.case import CLEAN, OVERFLOW, REJECTED, Case, Expect, case, iteration, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol import ops
 from python_ref.state.floats import float32
 from python_ref.state.schedules import DeepSpeed, Profile, Torch
 
-SCHEDULE = "scale-follows-the-profile"
-FLOOR = "scale-stops-at-the-floor"
-CEILING = "scale-stops-at-the-ceiling"
-HYSTERESIS = "hysteresis-delays-the-backoff"
-REFILL = "hysteresis-is-refilled"
-GIVING_UP = "too-many-skips-are-an-error"
-
 
 def cases_of(profile: Profile) -> list[Case]:
-    cases = [case(SCHEDULE, S.BACKOFF, profile.rule, patterns()), *_of_the_options(profile)]
+    cases = [*_of_the_options(profile), case("scale-follows-the-profile", profile.rule, patterns())]
     for made in cases:
-        made.area, made.edition = "profile", 2
+        made.area = "profile"
     return cases
 
 
@@ -45,24 +37,21 @@ def _of_the_options(profile: Profile) -> Iterator[Case]:
     lower = max(start / 2, floor)
     if floor > 0:
         yield case(
-            FLOOR,
-            S.BACKOFF,
+            "scale-stops-at-the-floor",
             f"Overflows take the scale down to {profile.min_scale:g}, and no further.",
             scaler(min(floor * 3, start), interval=1),
             forgiven, OVERFLOW * 3, Expect(scale=floor), CLEAN * 3,
         )  # fmt: skip
     if ceiling < math.inf:
         yield case(
-            CEILING,
-            S.GROWTH,
+            "scale-stops-at-the-ceiling",
             f"Growth takes the scale up to {profile.max_scale:g}, and no further.",
             scaler(max(ceiling / 3, floor), interval=1),
             CLEAN * 3, Expect(scale=ceiling), forgiven, OVERFLOW, CLEAN * 2,
         )  # fmt: skip
     if forgiven:
         yield case(
-            HYSTERESIS,
-            S.BACKOFF,
+            "hysteresis-delays-the-backoff",
             f"Every overflow is skipped, but only from number {profile.hysteresis} on does each "
             "back off.",
             scaler(start),
@@ -72,8 +61,7 @@ def _of_the_options(profile: Profile) -> Iterator[Case]:
             isinstance(profile, DeepSpeed) and profile.consecutive_hysteresis
         )
         yield case(
-            REFILL,
-            S.BACKOFF,
+            "hysteresis-is-refilled",
             f"Overflows are counted anew after {'any clean update' if by_any else 'growth only'}.",
             scaler(start),
             forgiven, CLEAN, OVERFLOW, Expect(scale=start if by_any else lower),
@@ -82,8 +70,7 @@ def _of_the_options(profile: Profile) -> Iterator[Case]:
         )  # fmt: skip
     if isinstance(profile, Torch) and (most := profile.max_consecutive_skips) < math.inf:
         yield case(
-            GIVING_UP,
-            S.BACKOFF,
+            "too-many-skips-are-an-error",
             f"With {most} skipped steps in a row, update does its work, and then throws.",
             scaler(start),
             OVERFLOW * (int(most) - 1), CLEAN, OVERFLOW * int(most), REJECTED,

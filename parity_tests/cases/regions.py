@@ -1,7 +1,6 @@
 """What an autocast region sets, and what its exit puts back."""
 
 from parity_tests.cases.case import Expect, case
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import Enter, Exit, Prepare, SetFlags, SwitchThread
 
 _OUTSIDE = Expect(enabled=False, dtype="bfloat16", cache=True, depth=0)
@@ -9,7 +8,6 @@ _OUTSIDE = Expect(enabled=False, dtype="bfloat16", cache=True, depth=0)
 CASES = [
     case(
         "region-sets-and-restores",
-        S.REGION,
         "A region switches autocast on and adds 1 to the depth, and its exit puts back what it found.",
         Enter(),
         Expect(enabled=True, dtype="bfloat16", depth=1),
@@ -18,7 +16,6 @@ CASES = [
     ),
     case(
         "regions-nest",
-        S.NESTING,
         "An inner region's exit restores the outer one's state, and not the default.",
         Enter(),
         Enter(),
@@ -30,7 +27,6 @@ CASES = [
     ),
     case(
         "regions-nest-deeply",
-        S.DEEP_NESTING,
         "Regions nest to any depth.",
         [Enter()] * 70,
         Expect(depth=70),
@@ -39,7 +35,6 @@ CASES = [
     ),
     case(
         "cpu-runs-float16",
-        S.FLOAT16_REGION,
         "The CPU runs float16 as well as bfloat16, and the exit restores the dtype.",
         Enter(dtype="float16"),
         Expect(enabled=True, dtype="float16"),
@@ -51,7 +46,6 @@ CASES = [
     ),
     case(
         "cache-flag-is-set-and-restored",
-        S.CACHE_FLAG,
         "A region sets the cache flag, and its exit restores it.",
         Enter(cache_enabled=False),
         Expect(cache=False),
@@ -64,7 +58,6 @@ CASES = [
     ),
     case(
         "disabled-region-switches-off",
-        S.DISABLED_REGION,
         "A disabled region is a region: it switches autocast off, sets the rest, and counts in the depth.",
         Enter(),
         Enter(enabled=False),
@@ -79,7 +72,6 @@ CASES = [
     ),
     case(
         "disabled-region-sets-the-rest",
-        S.DISABLED_REGION,
         "A disabled region still sets the dtype and the cache flag.",
         Enter("cpu", "float16", False, False),
         Expect(enabled=False, dtype="float16", cache=False, depth=1),
@@ -88,7 +80,6 @@ CASES = [
     ),
     case(
         "dtype-and-cache-flag-are-inherited",
-        S.INHERITANCE,
         "A dtype or cache flag that is not given is the current one, and not the default.",
         Enter(dtype="float16", cache_enabled=False),
         Enter(),
@@ -96,7 +87,6 @@ CASES = [
     ),
     case(
         "disabled-region-is-inherited-from",
-        S.INHERITANCE,
         "The dtype is inherited from a disabled region too.",
         Enter(dtype="float16", enabled=False),
         Enter(),
@@ -104,7 +94,6 @@ CASES = [
     ),
     case(
         "unsupported-dtype-disables",
-        S.UNSUPPORTED_DTYPE,
         "A dtype other than float16 and bfloat16 is set, but the region runs disabled.",
         [
             [Enter(dtype=dtype), Expect(enabled=False, dtype=dtype, depth=1), Exit()]
@@ -113,7 +102,6 @@ CASES = [
     ),
     case(
         "unsupported-dtype-switches-off",
-        S.UNSUPPORTED_DTYPE,
         "A region with an unsupported dtype switches an outer one off.",
         Enter(),
         Enter(dtype="float32"),
@@ -123,7 +111,6 @@ CASES = [
     ),
     case(
         "unsupported-dtype-is-inherited",
-        S.UNSUPPORTED_DTYPE,
         "An inherited dtype is checked like a given one.",
         Enter(dtype="float32", enabled=False),
         Enter(),
@@ -131,7 +118,6 @@ CASES = [
     ),
     case(
         "exception-restores",
-        S.EXIT_BY_EXCEPTION,
         "An exit by exception restores like any other, and lets the exception through.",
         Enter(),
         Enter(),
@@ -142,7 +128,6 @@ CASES = [
     ),
     case(
         "cuda-region-needs-cuda",
-        S.CUDA_REGION,
         "A CUDA region has its own flag and dtype, shares the cache flag and depth, and runs disabled without CUDA.",
         Enter("cuda"),
         Exit(),
@@ -158,7 +143,6 @@ CASES = [
     ),
     case(
         "raw-flags-are-saved-and-restored",
-        S.RAW_FLAGS,
         "A region saves libtorch's real state at entry and restores it at exit, whoever set it.",
         Enter(),
         SetFlags("cpu", "float16", True, False),
@@ -171,7 +155,6 @@ CASES = [
     ),
     case(
         "building-a-region-changes-nothing",
-        S.PREPARED_REGION,
         "Building a region changes nothing, and what its exit restores is read at entry.",
         Prepare("cpu", "bfloat16", True, True),
         _OUTSIDE,
@@ -182,7 +165,6 @@ CASES = [
     ),
     case(
         "region-can-be-entered-again",
-        S.PREPARED_REGION,
         "A region that was built once can be entered at every step, and restores what it finds each time.",
         Prepare("cpu", "float16", True, False),
         [Enter("cpu", "float16", True, False), Exit()],
@@ -190,11 +172,9 @@ CASES = [
         Enter(),
         [Enter("cpu", "float16", True, False), Expect(enabled=True, dtype="float16"), Exit()],
         Expect(enabled=True, dtype="bfloat16", cache=True, depth=1),
-        edition=2,
     ),
     case(
         "pytorch-125186",
-        S.SECOND_THREAD,
         "One thread's dtype and cache flag are not what another inherits or restores.",
         Enter(dtype="float16", cache_enabled=False),
         SwitchThread(),
@@ -205,11 +185,9 @@ CASES = [
         Expect(dtype="float16", cache=False),
         [Exit(), Exit(), SwitchThread(), Exit()],
         _OUTSIDE,
-        edition=2,
     ),
     case(
         "state-is-per-thread",
-        S.SECOND_THREAD,
         "Each thread has its own flags, depth and open regions.",
         Enter(),
         SwitchThread(),

@@ -13,7 +13,6 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     Bump,
     CollectGarbage,
@@ -35,7 +34,6 @@ _STEP_BY_STEP = [scaler(4.0, interval=1), *OVERFLOW, *CLEAN]
 CASES = [
     case(
         "pytorch-98828",
-        S.GROWTH_OVERFLOWS,
         "A scale of 2^127 does not grow to infinity.",
         scaler(2.0**127, interval=1),
         iteration(0.0),
@@ -43,7 +41,6 @@ CASES = [
     ),
     case(
         "pytorch-157436",
-        (S.DEGENERATE_SCALE, S.REPEATED_OVERFLOW),
         "166 NaN losses drive the default scale to zero, and the next healthy step destroys the weights.",
         NewScaler(),
         iteration(NAN) * 165,
@@ -57,7 +54,6 @@ CASES = [
     ),
     case(
         "pytorch-99640",
-        S.UNSCALING_OVERFLOWS,
         "A finite gradient that overflows when unscaled is not skipped.",
         scaler(0.5),
         backward(1.0),
@@ -68,7 +64,6 @@ CASES = [
     ),
     case(
         "pytorch-55585",
-        S.CLEAN_AFTER_OVERFLOW,
         "A skipped step leaves the weights, and the next is taken.",
         scaler(4.0),
         OVERFLOW,
@@ -78,7 +73,6 @@ CASES = [
     ),
     case(
         "pytorch-97415",
-        S.GRADIENT_CHANGED_AFTER_UNSCALE,
         "A NaN that clipping makes after unscale is stepped with, and brings no backoff.",
         scaler(4.0),
         backward(1.0),
@@ -90,14 +84,12 @@ CASES = [
     ),
     case(
         "pytorch-100565",
-        S.UNSUPPORTED_DTYPE,
         "A CPU region with float32 runs disabled.",
         Enter(dtype="float32"),
         Expect(enabled=False, rejected=False),
     ),
     case(
         "transformers-11144",
-        S.GROWTH,
         "A changed scale does not mean a skipped step.",
         scaler(4.0, interval=1),
         iteration(1.0),
@@ -105,7 +97,6 @@ CASES = [
     ),
     case(
         "accelerate-641",
-        S.SECOND_UNSCALE,
         "Unscaling after each of two accumulated passes is rejected.",
         scaler(4.0),
         backward(1.0),
@@ -116,7 +107,6 @@ CASES = [
     ),
     case(
         "accelerate-357",
-        S.UPDATE_WITHOUT_CHECK,
         "update with no step is rejected.",
         scaler(4.0),
         backward(1.0),
@@ -125,7 +115,6 @@ CASES = [
     ),
     case(
         "accelerate-4289",
-        S.LOAD,
         "A resumed scaler goes on counting from its tracker.",
         scaler(4.0),
         Load(1024.0, growth_interval=2, growth_tracker=1),
@@ -134,7 +123,6 @@ CASES = [
     ),
     case(
         "nerfstudio-1919",
-        S.NO_GRADIENTS,
         "An optimizer with no gradients cannot step, but the other's update works.",
         scaler(4.0),
         parameter_q(optimizer="b"),
@@ -147,7 +135,6 @@ CASES = [
     ),
     case(
         "bitsandbytes-945",
-        S.FLOAT16_GRADIENT,
         "A float16 parameter cannot be trained with a scaler.",
         scaler(4.0),
         parameter_q(dtype="float16"),
@@ -157,7 +144,6 @@ CASES = [
     ),
     case(
         "flow-factory-186",
-        S.CACHE_ACROSS_NESTING,
         "A changed weight stays stale until the outermost exit, whatever inner regions come and go.",
         Enter(),
         Probe(),
@@ -173,14 +159,12 @@ CASES = [
     ),
     case(
         "javacpp-presets-1248",
-        S.GARBAGE_COLLECTION,
         "A garbage collection between any two calls changes nothing.",
         [[op, CollectGarbage()] for op in _STEP_BY_STEP],
         Expect(p=[0.75], scale=4),
     ),
     case(
         "torchsharp-1172",
-        S.GARBAGE_COLLECTION,
         "A scaler that loaded another's state does not depend on that one staying alive.",
         scaler(4.0, interval=2),
         CLEAN,

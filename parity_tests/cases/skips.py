@@ -11,7 +11,6 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     NewScaler,
     Scale,
@@ -26,7 +25,6 @@ from parity_tests.protocol.ops import (
 CASES = [
     case(
         "backward-is-scaled",
-        S.BACKWARD,
         "A scaled loss gives gradients that are multiplied by the scale, and they accumulate.",
         scaler(4.0),
         backward(0.25),
@@ -36,7 +34,6 @@ CASES = [
     ),
     case(
         "finite-step-is-taken",
-        S.CLEAN_STEP,
         "step unscales finite gradients once, and steps the optimizer.",
         scaler(4.0),
         backward(0.25),
@@ -45,7 +42,6 @@ CASES = [
     ),
     case(
         "inf-skips-the-step",
-        S.SKIPPED_STEP,
         "An infinite gradient skips the step, and the scale stays until update.",
         scaler(4.0),
         backward(INF),
@@ -53,8 +49,15 @@ CASES = [
         Expect(p=[1], scale=4),
     ),
     case(
+        "skipped-gradients-are-kept",
+        "The gradients of a skipped step are unscaled like any others, and not zeroed.",
+        scaler(4.0),
+        backward(INF),
+        Step(),
+        Expect(gradient=[INF]),
+    ),
+    case(
         "minus-inf-skips-the-step",
-        S.NEGATIVE_INFINITY,
         "-inf is an overflow like inf.",
         scaler(4.0),
         backward(-INF),
@@ -65,7 +68,6 @@ CASES = [
     ),
     case(
         "nan-skips-the-step",
-        S.NAN_GRADIENT,
         "NaN is an overflow like inf.",
         scaler(4.0),
         backward(NAN),
@@ -75,17 +77,7 @@ CASES = [
         Expect(scale=2, tracker=0),
     ),
     case(
-        "skipped-gradients-are-kept",
-        S.SKIPPED_GRADIENTS,
-        "The gradients of a skipped step are unscaled like any others, and not zeroed.",
-        scaler(4.0),
-        backward(INF),
-        Step(),
-        Expect(gradient=[INF]),
-    ),
-    case(
         "skipped-gradients-are-all-unscaled",
-        S.SKIPPED_GRADIENTS,
         "Unscaling goes on past an overflow, to the last value of the last tensor.",
         scaler(4.0),
         parameter_q(shape=(2,)),
@@ -95,7 +87,6 @@ CASES = [
     ),
     case(
         "overflow-is-forgotten-after-update",
-        S.CLEAN_AFTER_OVERFLOW,
         "update clears the overflow: the next finite step is taken, and brings no backoff.",
         scaler(4.0),
         OVERFLOW,
@@ -107,7 +98,6 @@ CASES = [
     ),
     case(
         "unscale-then-step-unscales-once",
-        S.UNSCALE,
         "unscale does the unscaling and the check, and step then does neither again.",
         scaler(4.0),
         backward(0.25),
@@ -126,7 +116,6 @@ CASES = [
     ),
     case(
         "inf-after-unscale-is-missed",
-        S.GRADIENT_CHANGED_AFTER_UNSCALE,
         "What unscale found decides the step, whatever has happened to the gradients since.",
         scaler(4.0),
         backward(0.25),
@@ -137,7 +126,6 @@ CASES = [
     ),
     case(
         "inf-repaired-after-unscale-still-skips",
-        S.GRADIENT_CHANGED_AFTER_UNSCALE,
         "Repairing a gradient after unscale does not bring the step back.",
         scaler(4.0),
         backward(INF),
@@ -150,7 +138,6 @@ CASES = [
     ),
     case(
         "step-needs-no-new-scaled-loss",
-        S.STEP_WITHOUT_SCALING,
         "scale is needed once ever, and not once in each iteration.",
         scaler(4.0),
         backward(0.25),
@@ -161,7 +148,6 @@ CASES = [
     ),
     case(
         "scaling-is-legal-mid-iteration",
-        S.SCALING_AFTER_STEP,
         "A loss can be scaled at any stage, and that neither ends the iteration nor hides an overflow.",
         scaler(4.0),
         backward(INF),
@@ -174,7 +160,6 @@ CASES = [
     ),
     case(
         "disabled-passes-everything-through",
-        S.DISABLED,
         "A disabled scaler checks and changes nothing, always steps, and reports a scale of 1.",
         NewScaler(4.0, 0.1, 9.0, enabled=False),
         Expect(scale=1),
@@ -190,7 +175,6 @@ CASES = [
     ),
     case(
         "disabled-ignores-unscale",
-        S.DISABLED,
         "A disabled scaler takes unscale any number of times, and does nothing.",
         NewScaler(4.0, enabled=False),
         backward(0.25),
@@ -200,7 +184,6 @@ CASES = [
     ),
     case(
         "disabled-ignores-a-new-scale",
-        S.DISABLED,
         "A disabled scaler ignores a manual update.",
         NewScaler(4.0, enabled=False),
         UpdateTo(3.0),
@@ -208,7 +191,6 @@ CASES = [
     ),
     case(
         "disabled-returns-the-loss-itself",
-        S.DISABLED,
         "A disabled scaler does not even promote the loss.",
         NewScaler(4.0, enabled=False),
         Scale([3.0], "float16", scalar=True),

@@ -1,14 +1,12 @@
 """Saving and loading."""
 
 from parity_tests.cases.case import CLEAN, INF, OVERFLOW, Expect, backward, case, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.ops import Load, NewScaler, Restore, Save, Step, Update
 
 CASES = [
     case(
         "saved-state-is-current",
-        S.SAVED_STATE,
         "The saved state has torch's five keys, with the scale, factors, interval and tracker as they are now.",
         scaler(4.0, 1.1, 0.3),
         backward(0.25),
@@ -19,7 +17,6 @@ CASES = [
     ),
     case(
         "load-takes-all-five",
-        S.LOAD,
         "Loading takes over the scale, both factors, the interval and the tracker, before or after the start.",
         scaler(4.0),
         Load(16.0, 4.0, 0.25, 3, 2),
@@ -36,7 +33,6 @@ CASES = [
     ),
     case(
         "saved-state-is-a-snapshot",
-        (S.RESTORE, S.LOAD),
         "A saved state does not follow the scaler, and loading it goes back to it.",
         scaler(4.0, interval=2),
         CLEAN,
@@ -50,7 +46,6 @@ CASES = [
     ),
     case(
         "load-takes-a-large-tracker",
-        S.LOAD,
         "The tracker is an exact 32-bit count.",
         scaler(4.0),
         Load(4.0, growth_interval=2**24 + 3, growth_tracker=2**24 + 1),
@@ -61,7 +56,6 @@ CASES = [
     ),
     case(
         "load-ignores-unknown-keys",
-        S.LOAD,
         "A key that the scaler does not know is ignored.",
         scaler(4.0),
         Load(8.0, extra_key=True),
@@ -69,7 +63,6 @@ CASES = [
     ),
     case(
         "load-does-not-validate",
-        S.UNUSUAL_SETTING,
         "Loading takes factors that the constructor refuses.",
         scaler(4.0),
         Load(4.0, 0.125, 4.0),
@@ -78,7 +71,6 @@ CASES = [
     ),
     case(
         "loaded-scale-is-rounded-once-used",
-        S.INEXACT_SCALE,
         "A loaded scale stays a double before the start, and is rounded to float32 after it.",
         scaler(4.0),
         Load(1000.1),
@@ -89,7 +81,6 @@ CASES = [
     ),
     case(
         "loaded-tracker-past-the-interval",
-        S.TRACKER_PAST_INTERVAL,
         "A loaded tracker that has reached the interval never brings growth.",
         scaler(4.0),
         Load(4.0, growth_interval=3, growth_tracker=3),
@@ -98,7 +89,6 @@ CASES = [
     ),
     case(
         "negative-tracker-counts-up",
-        S.NEGATIVE_TRACKER,
         "A negative tracker is counted up like any other.",
         scaler(4.0),
         Load(4.0, growth_interval=1, growth_tracker=-2),
@@ -109,7 +99,6 @@ CASES = [
     ),
     case(
         "load-keeps-a-pending-overflow",
-        S.LOAD_MID_ITERATION,
         "Saving and loading neither hold nor end the iteration: a pending overflow stays pending.",
         scaler(4.0),
         backward(INF),
@@ -123,7 +112,6 @@ CASES = [
     ),
     case(
         "loaded-scale-does-the-unscaling",
-        S.LOAD,
         "A load between backward and step unscales by the new scale.",
         scaler(4.0),
         backward(2.0),
@@ -133,7 +121,6 @@ CASES = [
     ),
     case(
         "disabled-ignores-a-load",
-        S.DISABLED,
         "A disabled scaler saves nothing, and ignores a load.",
         NewScaler(4.0, enabled=False),
         Load(2.0),

@@ -1,7 +1,6 @@
 """How update moves the scale and the tracker."""
 
 from parity_tests.cases.case import CLEAN, INF, OVERFLOW, Expect, backward, case, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.features import Feature
 from parity_tests.protocol.ops import (
     GetSettings,
@@ -19,14 +18,12 @@ from parity_tests.protocol.ops import (
 CASES = [
     case(
         "a-new-scaler-has-its-scale",
-        S.CONSTRUCTION,
         "A new scaler reports the scale that it was given.",
         scaler(4.0),
         Expect(scale=4),
     ),
     case(
         "defaults",
-        S.DEFAULTS,
         "The defaults are a scale of 65536, factors of 2 and 0.5, and an interval of 2000.",
         NewScaler(),
         Expect(scale=65536),
@@ -36,7 +33,6 @@ CASES = [
     ),
     case(
         "clean-update-keeps-the-scale",
-        S.CLEAN_UPDATE,
         "Short of the interval, a clean update adds 1 to the tracker and keeps the scale.",
         scaler(4.0),
         CLEAN,
@@ -45,17 +41,14 @@ CASES = [
     ),
     case(
         "only-update-moves-the-scale",
-        S.SCALE_AT_REST,
         "Only an update or a load moves the scale and the tracker; no other call does.",
         scaler(4.0, interval=1),
         backward(0.25),
         Step(),
         Expect(scale=4, tracker=0),
-        edition=2,
     ),
     case(
         "only-step-moves-the-weights",
-        S.WEIGHTS_AT_REST,
         "Only a step that is taken moves the weights; no other call does.",
         scaler(4.0),
         backward(0.25),
@@ -63,30 +56,24 @@ CASES = [
         Step(),
         Update(),
         Expect(p=[0.75]),
-        edition=2,
     ),
     case(
         "update-leaves-the-gradients",
-        S.GRADIENTS_AT_REST,
         "Only backward, unscale and step change the gradients; update and the other calls do not.",
         scaler(4.0),
         CLEAN,
         Expect(gradient=[0.25]),
-        edition=2,
     ),
     case(
         "ordinary-calls-are-accepted",
-        S.LEGAL_CALL,
         "A call that torch accepts must not be rejected.",
         scaler(4.0),
         OVERFLOW,
         CLEAN,
         Expect(rejected=False),
-        edition=2,
     ),
     case(
         "overflow-backs-off",
-        S.BACKOFF,
         "After an overflow, update multiplies the scale by the backoff factor, once.",
         scaler(4.0),
         OVERFLOW,
@@ -97,7 +84,6 @@ CASES = [
     ),
     case(
         "each-overflow-backs-off",
-        S.REPEATED_OVERFLOW,
         "Overflows in a row each back off by the same factor, however many there are.",
         scaler(65536.0),
         OVERFLOW * 16,
@@ -105,7 +91,6 @@ CASES = [
     ),
     case(
         "scale-grows-at-the-interval",
-        S.GROWTH,
         "The clean update that brings the tracker to the interval grows the scale, and restarts the count.",
         scaler(4.0, growth=4.0, interval=2),
         CLEAN,
@@ -119,7 +104,6 @@ CASES = [
     ),
     case(
         "long-interval-is-counted-out",
-        S.GROWTH,
         "Growth comes exactly at the interval, also at one that a byte cannot hold.",
         scaler(4.0, interval=260),
         CLEAN * 259,
@@ -129,7 +113,6 @@ CASES = [
     ),
     case(
         "overflow-restarts-the-count",
-        S.OVERFLOW_AFTER_CLEAN,
         "An overflow sets the tracker to 0, so growth needs a whole interval of clean updates in a row.",
         scaler(4.0, interval=3),
         CLEAN * 2,
@@ -142,7 +125,6 @@ CASES = [
     ),
     case(
         "unscale-without-step-counts",
-        S.UPDATE_WITHOUT_STEP,
         "update goes by what unscale found, whether or not a step followed.",
         scaler(4.0, interval=1),
         backward(0.25),
@@ -156,7 +138,6 @@ CASES = [
     ),
     case(
         "growth-needs-equality",
-        S.TRACKER_PAST_INTERVAL,
         "The scale grows only when the tracker equals the interval, and never once it is past.",
         scaler(4.0, interval=0),
         CLEAN * 4,
@@ -167,7 +148,6 @@ CASES = [
     ),
     case(
         "lowered-interval-waits-for-an-overflow",
-        S.TRACKER_PAST_INTERVAL,
         "An interval lowered to the tracker brings no growth until an overflow restarts the count.",
         scaler(4.0),
         CLEAN * 3,
@@ -180,7 +160,6 @@ CASES = [
     ),
     case(
         "manual-update-keeps-the-tracker",
-        S.MANUAL_UPDATE,
         "A manual update sets the scale, and leaves the tracker as it is.",
         scaler(4.0, interval=3),
         CLEAN * 2,
@@ -191,7 +170,6 @@ CASES = [
     ),
     case(
         "manual-update-forgets-an-overflow",
-        S.MANUAL_UPDATE_MID_ITERATION,
         "A manual update ends the iteration, and forgets a pending overflow.",
         scaler(4.0),
         CLEAN,
@@ -205,7 +183,6 @@ CASES = [
     ),
     case(
         "manual-update-after-unscale-unscales-again",
-        S.MANUAL_UPDATE_MID_ITERATION,
         "A manual update between unscale and step makes the step unscale again.",
         scaler(4.0),
         backward(4.0),
@@ -216,7 +193,6 @@ CASES = [
     ),
     case(
         "setters-take-effect",
-        S.SETTERS,
         "The getters return what the setters were given, and update uses it.",
         scaler(16.0),
         GetSettings(),
@@ -235,7 +211,6 @@ CASES = [
     ),
     case(
         "setter-applies-to-the-pending-update",
-        S.SETTER_MID_ITERATION,
         "A factor set between step and update applies to that update.",
         scaler(4.0),
         backward(INF),
@@ -246,7 +221,6 @@ CASES = [
     ),
     case(
         "only-the-factors-are-validated",
-        S.UNUSUAL_SETTING,
         "Any growth factor above 1, any backoff factor below 1 and any interval are accepted.",
         scaler(backoff=0.0),
         scaler(backoff=-1.0),
@@ -257,7 +231,6 @@ CASES = [
     ),
     case(
         "setters-do-not-validate",
-        S.UNUSUAL_SETTING,
         "Setters take factors that the constructor refuses, and update applies them.",
         scaler(4.0, interval=1),
         SetGrowthFactor(0.5),
@@ -269,7 +242,6 @@ CASES = [
     ),
     case(
         "scalers-share-nothing",
-        S.SECOND_SCALER,
         "A new scaler starts afresh, whatever stage another is at.",
         scaler(4.0),
         backward(INF),

@@ -1,7 +1,6 @@
 """What operators do in a region, and when a weight's cached cast goes stale."""
 
 from parity_tests.cases.case import INF, REJECTED, Expect, Script, backward, case, scaler
-from parity_tests.cases.situation import Situation as S
 from parity_tests.protocol.ops import (
     BackwardLoss,
     Bump,
@@ -31,7 +30,6 @@ _CAST_THEN_CHANGE: Script = [Probe(), Bump()]
 CASES = [
     case(
         "operators-are-cast",
-        S.PROBE,
         "Inside a region, libtorch casts each operator by its own policy.",
         Probe(),
         Expect(output_dtype="float32"),
@@ -42,7 +40,6 @@ CASES = [
     ),
     case(
         "last-exit-clears-the-cache",
-        S.CACHE_AFTER_LAST_EXIT,
         "A weight's cast is reused within a region, and the outermost exit clears it.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -55,7 +52,6 @@ CASES = [
     ),
     case(
         "exception-clears-the-cache",
-        S.EXIT_BY_EXCEPTION,
         "An outermost exit by exception clears the cache too.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -66,7 +62,6 @@ CASES = [
     ),
     case(
         "inner-region-keeps-the-cache",
-        S.CACHE_ACROSS_NESTING,
         "Only the outermost exit clears the weight cache; no entry and no inner exit does.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -79,7 +74,6 @@ CASES = [
     ),
     case(
         "disabled-outer-region-holds-the-cache",
-        (S.CACHE_ACROSS_NESTING, S.DISABLED_REGION),
         "A disabled outer region holds the cache, and clears it at its exit.",
         Enter(enabled=False),
         Enter(),
@@ -96,7 +90,6 @@ CASES = [
     ),
     case(
         "other-device-holds-the-cache",
-        S.CUDA_REGION,
         "An outer region of another device holds the cache.",
         Enter("cuda", enabled=False),
         Enter(),
@@ -108,7 +101,6 @@ CASES = [
     ),
     case(
         "cache-flag-bypasses-the-cache",
-        S.CACHE_FLAG,
         "With the flag off, the cache is bypassed but not emptied.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -121,7 +113,6 @@ CASES = [
     ),
     case(
         "cache-is-cleared-whatever-the-flag",
-        S.CACHE_FLAG,
         "The outermost exit clears the cache even if that region had it off.",
         Enter(cache_enabled=False),
         Enter(cache_enabled=True),
@@ -134,7 +125,6 @@ CASES = [
     ),
     case(
         "cache-can-be-cleared-by-hand",
-        S.PROBE,
         "Clearing libtorch's cache by hand brings a fresh cast.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -144,7 +134,6 @@ CASES = [
     ),
     case(
         "only-trainable-leaves-are-cached",
-        S.PROBE,
         "A tensor that needs no gradient, or is no leaf, is cast anew each time.",
         Enter(),
         Probe("frozen"),
@@ -157,7 +146,6 @@ CASES = [
     ),
     case(
         "cache-ignores-the-dtype",
-        S.CACHE_ACROSS_NESTING,
         "A cast cached in one dtype is handed to a region of the other, and the operator fails, unless the cache is off.",
         Enter(),
         Probe(),
@@ -179,7 +167,6 @@ CASES = [
     ),
     case(
         "cast-under-no-grad-is-cached",
-        S.NO_GRAD_CAST,
         "A cast made without gradients is cached too, and cuts the weight out of later graphs in the region.",
         scaler(4.0),
         Enter(),
@@ -199,10 +186,10 @@ CASES = [
         Probe("no_grad"),
         Probe(),
         Expect(requires_grad=True),
+        is_of_later_torch=False,
     ),
     case(
         "cache-is-shared-by-threads",
-        S.SECOND_THREAD,
         "There is one cache for all threads, and any thread's outermost exit clears it.",
         Enter(),
         _CAST_THEN_CHANGE,
@@ -217,7 +204,6 @@ CASES = [
     ),
     case(
         "scaler-works-inside-a-region",
-        S.SCALER_IN_REGION,
         "The scaler works the same inside a region, and leaves the region and its cache alone.",
         scaler(4.0),
         Enter(),
@@ -234,7 +220,6 @@ CASES = [
     ),
     case(
         "cache-changes-gradient-bits",
-        S.CACHE_FLAG,
         "A reused cast sums its gradients in low precision, and separate casts sum theirs in float32.",
         scaler(3.0),
         backward(0.3),
@@ -253,7 +238,6 @@ CASES = [
     ),
     case(
         "float16-backward-overflows-for-real",
-        S.FLOAT16_REGION,
         "At 65536 a float16 backward pass overflows; the step is skipped until the scale is low enough.",
         scaler(65536.0),
         [

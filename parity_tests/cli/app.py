@@ -5,6 +5,8 @@ import logging
 import os
 from collections.abc import Callable
 from functools import wraps
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -27,6 +29,20 @@ def classpath() -> None:
     print(os.pathsep.join(java_build.classpath()))
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"amp-parity {metadata.version('amp-parity')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 def run() -> int:
     """Typer only reads the arguments. The command runs outside it, where we decide the status."""
     app = typer.Typer(
@@ -36,6 +52,7 @@ def run() -> int:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_options)
     chosen: list[Callable[[], int | None]] = []
 
     def deferred(command: Callable[..., int | None]) -> Callable[..., None]:

@@ -9,11 +9,9 @@ from typer import Option
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
 from parity_tests.errors import PARITY, CouldNotRun
-from parity_tests.output.pages import page
 from parity_tests.output.text import count, one_line
 from parity_tests.ports import check as core
 from parity_tests.ports.grade.known import KnownFailures
-from parity_tests.ports.junit import junit_xml
 from parity_tests.ports.replay import write_replays
 from parity_tests.ports.report import Report
 from parity_tests.ports.search.parts import DEFAULT_EXAMPLES
@@ -64,14 +62,9 @@ def check(
         port, profile=profile, known=known, seed=seed, examples=examples, level=level,
         keyword=keyword, device=device, timeout=timeout, jobs=jobs,
     )  # fmt: skip
-    write_replays(fault.shortest for fault in report.faults)
-    print(report.text(replayable=True))
-    reports.write(
-        junit=lambda: junit_xml(report),
-        json=report.as_json,
-        html=lambda: page("check", "check.html", report.verdict, report=report),
-    )
-    return _pin(report, write_known_failures) if write_known_failures else report.exit_status
+    write_replays(report)
+    status = reports.deliver(report, junit=report.as_junit)
+    return _pin(report, write_known_failures) if write_known_failures else status
 
 
 def _pin(report: Report, file: Path) -> int:

@@ -1,4 +1,4 @@
-"""Where a command's results go. Neither a closed pipe nor an old file may mislead."""
+"""Delivers a command's results. Neither a closed pipe nor an old file may mislead."""
 
 import argparse
 import errno
@@ -39,7 +39,7 @@ def outlive_the_reader() -> None:
 
 
 class Reports:
-    """The files that a command's --json, --html and --junit name."""
+    """These are the files that a command's --json, --html and --junit name."""
 
     def __init__(self, command: str, **paths: Path | None) -> None:
         of_flag = {
@@ -50,14 +50,12 @@ class Reports:
         self._outputs = {flag: Output(path, of_flag[flag]) for flag, path in paths.items() if path}
         self.outputs = list(self._outputs.values())
 
-    def write(self, **contents: Callable[[], bytes]) -> None:
-        for flag, output in self._outputs.items():
-            output.write(contents[flag]())
-
-    def deliver(self, report: BaseReport) -> int:
+    def deliver(self, report: BaseReport, **more: Callable[[], bytes]) -> int:
         """Prints the report, writes it to the files that were named, and returns its status."""
         print(report.text())
-        self.write(json=report.as_json, html=report.as_page)
+        contents = {"json": report.as_json, "html": report.as_page, **more}
+        for flag, output in self._outputs.items():
+            output.write(contents[flag]())
         return report.exit_status
 
 

@@ -1,4 +1,4 @@
-"""The kinds of file that only the test bed writes, each told by its format."""
+"""These are the kinds of file that only the test bed writes. Each is told by its format."""
 
 import re
 from pathlib import Path

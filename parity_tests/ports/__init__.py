@@ -1,1 +1,1 @@
-"""Compares ports with an oracle, and says why they differ. `core.check` is the way in."""
+"""`amp-parity check` compares a port with an oracle. check.py has its steps in order."""

@@ -1,23 +1,29 @@
-"""`check`: the one way to a verdict."""
+"""`check` is the one way to a verdict. It plans, runs, grades, and only then explains."""
 
 import logging
+import shlex
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from os import PathLike
-from typing import Literal
+from textwrap import shorten
+from typing import Literal, get_args
 
-from parity_tests.cases import Case
+from parity_tests.cases import Case, cases_for
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.explain.profile_hint import advice_on_profiles
-from parity_tests.ports.findings import merged
+from parity_tests.output.text import count
+from parity_tests.ports.explain.explainer import Explainer
+from parity_tests.ports.explain.fault import HARMS
+from parity_tests.ports.explain.profile_hint import profile_hint
 from parity_tests.ports.grade.grading import Grader
-from parity_tests.ports.grade.known import KnownFailures
-from parity_tests.ports.plan.oracles import Standard
-from parity_tests.ports.plan.scope import Scope
-from parity_tests.ports.plan.selection import selector
+from parity_tests.ports.grade.known import Entry, KnownFailures
+from parity_tests.ports.grade.outcome import Outcome, Status
+from parity_tests.ports.plan.oracles import OracleChoice
+from parity_tests.ports.plan.plan import Plan
+from parity_tests.ports.plan.selection import matches
 from parity_tests.ports.report import Report
-from parity_tests.ports.run.results import gather, seconds_by_name
-from parity_tests.ports.run.workers import open_lanes
+from parity_tests.ports.run.results import run_all
+from parity_tests.ports.run.workers import start_workers
 from parity_tests.ports.search.parts import DEFAULT_EXAMPLES, parts
 from parity_tests.ports.subjects.port import Port
 from parity_tests.ports.subjects.subject import ANSWER_SECONDS
@@ -51,38 +57,96 @@ def check(
     """
     if level not in ("core", "misuse") or device not in ("cpu", "cuda") or jobs < 1:
         raise ValueError("level is core or misuse, device is cpu or cuda, and jobs at least 1.")
+    has_a_list, start = known is not None, time.monotonic()
     if not isinstance(known, KnownFailures):
         known = KnownFailures() if known is None else KnownFailures.read(known)
     if examples is None:
         examples = DEFAULT_EXAMPLES if cases is None else 0
-    standard = Standard.of(oracle, profile)
-    given = [*standard.cases(device), *known.own_cases()] if cases is None else list(cases)
+    choice = OracleChoice.of(oracle, profile)
+    all_ours = [*cases_for(device), *choice.profile_cases()]
+    given = [*all_ours, *known.found_cases()] if cases is None else list(cases)
     if len({case.name for case in given}) < len(given):
         raise ValueError("Two cases have the same name. Give each its own.")
     known = known.for_cases(given)
-    selects = selector(keyword)
-    chosen = list(filter(selects, given))
-    searches = list(filter(selects, parts(examples, seed)))
+    chosen = [case for case in given if matches(keyword, case.name)]
+    searches = [part for part in parts(examples, seed) if matches(keyword, part.name)]
     if not chosen and not searches:
         raise CouldNotRun(f"No verdict: {'-k matches' if keyword else 'there is'} no case.")
-    # Listed cases run even if they were not chosen, since they say what else may pass as known.
-    listed = [case for case in known.cases([*standard.own_cases, *given]) if case not in chosen]
+    # Listed cases run even if they were not chosen, so that a list cannot go stale unseen.
+    beside = [case for case in known.cases([*all_ours, *given]) if case not in chosen]
 
-    port, start = port or standard.bundled_ports(), time.monotonic()
-    with open_lanes(port, standard.oracle, device, timeout, jobs) as lanes:
-        scope = Scope(lanes.first, standard, level, device)
-        chosen, listed = (list(map(scope.fitted, group)) for group in (chosen, listed))
-        setting = scope.setting(seed, examples, keyword, chosen)
-        log.info(setting.header())
-        gathered = gather(lanes, scope, [*chosen, *listed], searches)
-        graders = [Grader(evidence, known, scope, lanes.first) for evidence in gathered]
-        outcomes = [merged(grader.case(case) for grader in graders) for case in chosen]
-        outcomes += (merged(grader.search(part) for grader in graders) for part in searches)
-        beside = (merged(grader.case(case) for grader in graders) for case in listed)
-        outcomes += (outcome for outcome in beside if outcome.status in ("failed", "could not run"))
-        pinned = known.renewed(e for grader in graders for e in grader.pinned([*chosen, *listed]))
-        report = Report(setting, outcomes, pinned, scope.is_torch_itself)
-        if cases is None and any(fault.shortest.harm == "scale" for fault in report.faults):
-            report.advice = advice_on_profiles(lanes.first, scope)
-    report.seconds, report.seconds_of = time.monotonic() - start, seconds_by_name(gathered)
+    with start_workers(
+        port or choice.bundled_ports(), choice.port, device, timeout, jobs
+    ) as workers:
+        first = workers[0]
+        plan = Plan(choice, first.oracle, first.greetings, level, device)
+        log.info(plan.header(seed))
+        planned = list(map(plan.adapted, [*chosen, *beside]))
+        left_out = plan.left_out(planned, searches)
+        results = run_all(
+            workers,
+            plan,
+            [case for case in planned if case.name not in left_out],
+            [part for part in searches if part.name not in left_out],
+        )
+        graders = [Grader(plan, known, of_port, left_out) for of_port in results]
+        graded = [[*map(g.grade, planned), *map(g.grade, searches)] for g in graders]
+        outcomes = _worst_of_each(graded, unless_failing={case.name for case in beside})
+        report = Report(plan, seed, list(_limits(plan, chosen, examples, keyword)), outcomes, known)
+
+        # The verdict stands by now. All that follows only puts it into words.
+        to_pin: dict[str, Entry] = {}
+        for grader, subject, of_port in zip(graders, first.ports, graded, strict=True):
+            explainer = Explainer(grader, first, subject, planned)
+            report.faults += explainer.faults_in(of_port)
+            to_pin |= explainer.entries_for(of_port)
+        report.faults.sort(key=lambda f: (list(HARMS).index(f.harm), -len(f.seen_in), f.cause))
+        # A search that did not run keeps its pins.
+        ran = {outcome.name for outcome in graded[0]}
+        report.pinned = known.renewed(
+            ({n: e for n, e in known.entries.items() if n not in ran} | to_pin).items()
+        )
+        advice = []
+        if cases is None and any(fault.harm == "scale" for fault in report.faults):
+            with suppress(CouldNotRun):
+                advice.append(profile_hint(first, plan))
+        if has_a_list and any(outcome.status == "failed" for outcome in outcomes):
+            flags = explainer.flags if cases is None and oracle is None else None
+            advice.append(_how_to_pin(known, flags, seed=seed, examples=examples, level=level))
+        report.advice = "\n".join(filter(None, advice))
+    report.seconds = time.monotonic() - start
     return report
+
+
+def _worst_of_each(graded: Sequence[Sequence[Outcome]], unless_failing: set[str]) -> list[Outcome]:
+    """Returns one outcome for each case, though our own two ports are checked together."""
+    worst = (
+        min(outcomes, key=lambda o: (get_args(Status).index(o.status), not o.reason))
+        for outcomes in zip(*graded, strict=True)
+    )
+    shown = (o for o in worst if o.name not in unless_failing or o.status in get_args(Status)[:2])
+    return sorted(shown, key=lambda o: (o.area == "search", o.area, o.name))
+
+
+def _limits(plan: Plan, chosen: Sequence[Case], examples: int, keyword: str) -> Iterator[str]:
+    has_ours = any(case.is_ours for case in chosen)
+    if examples or has_ours:  # a user's own case runs whole
+        yield from plan.avoided.values()
+    if keyword:
+        yield f"only -k {shorten(keyword, 200)}"
+    elif len(chosen) < len(cases_for(plan.device)) or not has_ours:
+        yield f"only {count(len(chosen), 'case')}"
+    if examples < DEFAULT_EXAMPLES:
+        yield f"{count(examples, 'example')} a search" if examples else "no random search"
+    yield from plan.limits()
+
+
+def _how_to_pin(known: KnownFailures, flags: list[str] | None, **settings: object) -> str:
+    """`flags` is None if the command line cannot name the cases or the oracle."""
+    file = str(known.file or "known-failures.txt")
+    command = f"report.pinned.write({file!r})"
+    if flags is not None:
+        defaults = {"seed": 0, "examples": DEFAULT_EXAMPLES, "level": "misuse"}
+        more = (f"--{key}={value}" for key, value in settings.items() if value != defaults[key])
+        command = shlex.join(["amp-parity", "check", *flags, *more, "--write-known-failures", file])
+    return f"Only a difference that is pinned can pass. If all of these are meant, run: {command}"

@@ -1,8 +1,7 @@
-"""Replay files: one program each, as versioned JSON."""
+"""A replay file has one program, as versioned JSON."""
 
 import json
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,8 @@ import msgspec
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.output.kinds import REPLAY
-from parity_tests.output.text_files import MOST_CALLS, read_text
-from parity_tests.ports.findings import Finding
+from parity_tests.ports.report import Report
+from parity_tests.ports.text_files import MOST_CALLS, read_text
 from parity_tests.protocol import ops, wire
 from parity_tests.protocol.world import first_objection
 from python_ref._files.output import Output, OutputError
@@ -59,12 +58,13 @@ def _calls_in(path: Path) -> list[Any]:
     return calls
 
 
-def write_replays(findings: Iterable[Finding]) -> None:
-    for finding in (finding for finding in findings if finding.program):
-        calls = ",\n".join(f"    {op}" for op in finding.program)
+def write_replays(report: Report) -> None:
+    report.has_replay_files = True
+    for fault in (fault for fault in report.faults if fault.program):
+        calls = ",\n".join(f"    {wire.encode(op).decode()}" for op in fault.program)
         head = f'  "format": "{FORMAT}",\n  "version": {VERSION},'
         content = f'{{\n{head}\n  "program": [\n{calls}\n  ]\n}}\n'
         try:
-            Output(Path(finding.replay_file), REPLAY).write(content.encode())
+            Output(Path(fault.replay_file), REPLAY).write(content.encode())
         except OutputError as error:  # the verdict matters more than the file
             print(error, file=sys.stderr)

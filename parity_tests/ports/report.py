@@ -1,150 +1,123 @@
-"""The verdict of a check, and the faults behind it."""
+"""The report of a check has its verdict, and the faults behind it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-
-import msgspec
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 from parity_tests.errors import COULD_NOT_RUN, DIVERGENCE, PARITY
-from parity_tests.output.text import count, one_line, table
-from parity_tests.ports.findings import Outcome, Status, faults_in
+from parity_tests.output.report import BaseReport
+from parity_tests.output.text import count, one_line, printable, table
+from parity_tests.ports.explain.fault import Fault
 from parity_tests.ports.grade.known import KnownFailures
-from parity_tests.ports.text import fault_text, summary
+from parity_tests.ports.grade.outcome import Outcome, Status
+from parity_tests.ports.plan.plan import Plan
+from parity_tests.protocol.features import Feature
 
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "known", "could not run", "left out")
+_JUNIT_SKIPS = {"left out": "pytest.skip", "known": "pytest.xfail"}
 
 
-class Setting(msgspec.Struct, frozen=True):
-    """Who was compared, and on what."""
-
-    subjects: list[str]
-    torch: str
-    oracle: str
-    versions: dict[str, str]
-    not_offered: list[str]
-    limits: list[str]  # whatever else narrows the verdict
-    seed: int
-
-    def header(self) -> str:
-        versions = ", ".join(f"{key} {value}" for key, value in self.versions.items())
-        who = f"{' and '.join(self.subjects)} against {self.oracle}"
-        return one_line(f"amp-parity: {who}, seed {self.seed} ({versions})")
-
-
-class Report:
-    """What `check` returns. It is true only for parity.
+@dataclass(eq=False, repr=False)
+class Report(BaseReport):
+    """This is what `check` returns. It is true only for parity.
 
     `require_parity`, `exit_status`, `verdict`, `text`, `as_json` and `pinned` are public.
     """
 
-    def __init__(
-        self,
-        setting: Setting,
-        outcomes: Sequence[Outcome],
-        pinned: KnownFailures,
-        is_torch_itself: bool = False,
-    ) -> None:
-        self.setting, self.pinned, self.is_torch_itself = setting, pinned, is_torch_itself
-        self.outcomes = sorted(outcomes, key=lambda o: (o.area == "search", o.area, o.name))
-        self.faults = faults_in(self.outcomes)
-        self.advice = ""
-        self.seconds = 0.0  # of the whole check
-        self.seconds_of: Mapping[str, float] = {}  # the wait for the ports in each case and search
-        self.compared = sum(outcome.compared for outcome in outcomes)
-        self._counts = Counter(outcome.status for outcome in outcomes)
+    command, json_format, template = "check", "amp-parity-report", "check.html"
 
-    def __bool__(self) -> bool:
-        return self.exit_status == PARITY
-
-    def __repr__(self) -> str:
-        return f"<{self.verdict}>"
-
-    def require_parity(self) -> None:
-        """Raises AssertionError, with the whole report, unless the verdict is parity."""
-        __tracebackhide__ = True
-        if not self:
-            raise AssertionError(f"\n{self.text()}")
+    plan: Plan
+    seed: int
+    narrowed_by: list[str]
+    outcomes: list[Outcome]  # these alone decide the exit status
+    pinned: KnownFailures
+    faults: list[Fault] = field(default_factory=list)
+    advice: str = ""
+    seconds: float = 0
+    has_replay_files: bool = False
 
     @property
     def exit_status(self) -> int:
-        """0 for parity, 1 for a divergence, 2 if the check could not run or showed nothing."""
-        if self._counts["failed"]:
+        """It is 0 for parity, 1 for a divergence, and 2 if the check could not show either."""
+        if self._count("failed"):
             return DIVERGENCE
         return COULD_NOT_RUN if self._why_nothing_is_shown() else PARITY
 
     @property
-    def verdict(self) -> str:
-        """One line, which also names all that was not compared."""
-        setting = self.setting
-        divergences = [f.shortest for f in self.faults if f.shortest.kind == "divergence"]
-        if divergences:
-            wrong = " and ".join(sorted({finding.subject for finding in divergences}))
-            found = count(len(divergences), "divergence")
-            core = f"NO PARITY: {found} from {setting.oracle}, in {wrong}"
-        elif self.exit_status == DIVERGENCE:
-            core = f"FAILED: {count(self._counts['failed'], 'check')}, as said above"
-        elif reason := self._why_nothing_is_shown():
-            core = f"COULD NOT RUN: {reason}"
-        else:
-            core = f"PARITY: {' and '.join(setting.subjects)} with {setting.oracle}"
-        limits = [f"{self.compared:,} ops compared", *setting.limits, *self._excuses()]
-        if setting.not_offered:
-            limits.append(f"not offered: {', '.join(setting.not_offered)}")
-        return one_line(f"{core} ({'; '.join(limits)})")
-
-    def text(self, *, replayable: bool = False) -> str:
-        """A line for each cause, each cause in full, and the verdict."""
-        parts = [
-            "\n".join(f"{number}. {line}" for number, line in enumerate(self.summaries, 1)),
-            *(fault_text(fault, replayable=replayable) for fault in self.faults),
-            *map(one_line, self.remarks),
-            table(self.area_rows()),
-            self.verdict,
-        ]
-        return "\n\n".join(filter(None, parts))
-
-    def as_json(self) -> bytes:
-        """What `--json` writes."""
-        faults = [
-            {k: v for k, v in msgspec.to_builtins(fault.shortest).items() if k != "is_typical"}
-            | {
-                "program": [msgspec.Raw(op) for op in fault.shortest.program],
-                "seen_in": fault.seen_in,
-                "operators": fault.operators,
-            }
-            for fault in self.faults
-        ]
-        cases = [
-            {"name": o.name, "area": o.area, "status": o.status, "reason": o.reason}
-            for o in self.outcomes
-        ]
-        report = {
-            "format": "amp-parity-report",
-            "version": 1,
-            "verdict": self.verdict,
-            "exit_status": self.exit_status,
-            "compared": self.compared,
-            **msgspec.to_builtins(self.setting),
-            "advice": self.advice,
-            "faults": faults,
-            "cases": cases,
-        }
-        return msgspec.json.format(msgspec.json.encode(report)) + b"\n"
+    def can_be_pinned(self) -> bool:
+        kinds = {failure.kind for outcome in self.outcomes for failure in outcome.failures}
+        return not self._why_nothing_is_shown() and "breakdown" not in kinds
 
     @property
-    def can_be_pinned(self) -> bool:
-        broke_down = any(fault.shortest.kind == "breakdown" for fault in self.faults)
-        return self.exit_status != COULD_NOT_RUN and not broke_down
+    def compared(self) -> int:
+        return sum(outcome.compared for outcome in self.outcomes)
+
+    @property
+    def not_offered(self) -> list[str]:
+        return [feature.value for feature in Feature if feature not in self.plan.offers]
 
     @property
     def summaries(self) -> list[str]:
-        return [summary(fault.shortest) for fault in self.faults]
+        return [fault.summary() for fault in self.faults]
 
     @property
     def remarks(self) -> list[str]:
-        """What there is to say beside the faults, each thing once."""
+        """These are the things to say beside the faults, each of them once."""
         said = (o for o in self.outcomes if o.status in ("failed", "could not run", "passed"))
-        return list(filter(None, dict.fromkeys([*(o.reason for o in said), self.advice])))
+        return list(
+            filter(None, dict.fromkeys([*(o.reason for o in said), *self.advice.splitlines()]))
+        )
+
+    def headline(self) -> str:
+        oracle = self.plan.oracle_title
+        if self.exit_status == PARITY:
+            return f"PARITY: {' and '.join(self.plan.names.values())} with {oracle}"
+        if self.exit_status == COULD_NOT_RUN:
+            return f"COULD NOT RUN: {self._why_nothing_is_shown()}"
+        if subjects := [fault.subject for fault in self.faults if fault.kind == "divergence"]:
+            wrong = " and ".join(sorted(set(subjects)))
+            return f"NO PARITY: {count(len(subjects), 'divergence')} from {oracle}, in {wrong}"
+        return f"FAILED: {count(self._count('failed'), 'check')}, as said above"
+
+    def limits(self) -> list[str]:
+        limits = [f"{self.compared:,} ops compared", *self.narrowed_by]
+        known = [outcome for outcome in self.outcomes if outcome.status == "known"]
+        if cases := sum(outcome.area != "search" for outcome in known):
+            limits.append(f"apart from {count(cases, 'known failure')}")
+        if cases < len(known):
+            limits.append("with the differences that are pinned in the search")
+        limits += (outcome.caveat for outcome in self.outcomes if outcome.caveat)
+        if self.not_offered:
+            limits.append(f"not offered: {', '.join(self.not_offered)}")
+        return limits
+
+    def paragraphs(self) -> list[str]:
+        return [
+            "\n".join(f"{number}. {line}" for number, line in enumerate(self.summaries, 1)),
+            *(fault.text(replayable=self.has_replay_files) for fault in self.faults),
+            *map(one_line, self.remarks),
+            table(self.area_rows()),
+        ]
+
+    def fields(self) -> Mapping[str, Any]:
+        return {
+            "compared": self.compared,
+            "subjects": list(self.plan.names.values()),
+            "torch": self.plan.oracle.greeting.torch_version,
+            "oracle": self.plan.oracle_title,
+            "versions": self.plan.versions,
+            "not_offered": self.not_offered,
+            "limits": self.narrowed_by,
+            "seed": self.seed,
+            "advice": self.advice,
+            "faults": [{"kind": f.kind, "calls": f.calls, **vars(f)} for f in self.faults],
+            "cases": [
+                {"name": o.name, "area": o.area, "status": o.status, "reason": o.reason}
+                for o in self.outcomes
+            ],
+        }
 
     def area_rows(self) -> list[list[str]]:
         areas: dict[str, Counter[Status]] = {}
@@ -155,26 +128,44 @@ class Report:
             for area, counts in areas.items()
         ]
 
+    def failure_text(self, outcome: Outcome) -> str:
+        faults = [fault for fault in self.faults if outcome.name in fault.seen_in]
+        texts = [fault.text(replayable=self.has_replay_files) for fault in faults]
+        return "\n\n".join(texts) or printable(outcome.reason)
+
+    def as_junit(self) -> bytes:
+        root = Element("testsuites")
+        suite = SubElement(root, "testsuite", name="amp-parity", time=f"{self.seconds:.3f}")
+        for outcome in self.outcomes:
+            name, seconds = printable(outcome.name), f"{outcome.seconds:.3f}"
+            entry = SubElement(suite, "testcase", classname=outcome.area, name=name, time=seconds)
+            if skip := _JUNIT_SKIPS.get(outcome.status):
+                SubElement(entry, "skipped", type=skip, message=printable(outcome.reason))
+            elif outcome.status != "passed":
+                text = self.failure_text(outcome)
+                SubElement(entry, "failure", message=text.partition("\n")[0]).text = text
+        if not self and suite.find("*/failure") is None:  # or a CI page would be all green
+            entry = SubElement(suite, "testcase", classname="amp-parity", name="verdict", time="0")
+            SubElement(entry, "error", message=self.verdict)
+        counted = {
+            "tests": "*",
+            "errors": "*/error",
+            "failures": "*/failure",
+            "skipped": "*/skipped",
+        }
+        suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counted.items()}
+        return bytes(tostring(root, encoding="utf-8", xml_declaration=True))
+
+    def _count(self, *statuses: Status) -> int:
+        return sum(outcome.status in statuses for outcome in self.outcomes)
+
     def _why_nothing_is_shown(self) -> str | None:
-        if self._counts["could not run"]:
+        if self._count("could not run"):
             return "not every check could be made"
-        if not any(outcome.status == "passed" or outcome.is_pinned for outcome in self.outcomes):
+        if not self._count("passed", "known", "failed"):
             return "nothing passed or failed"
-        if self.is_torch_itself:
+        if self.plan.is_torch_itself:
             return (
                 "this compares torch with itself. Export your own class as GradScaler or autocast"
             )
         return None
-
-    def _excuses(self) -> list[str]:
-        known = [outcome for outcome in self.outcomes if outcome.status == "known"]
-        excuses = [f"apart from {count(len(known), 'known failure')}"] if known else []
-        if loose := sum(not outcome.is_pinned for outcome in known):
-            excuses.append(f"{loose} not pinned, so they can change unseen: pin them with {_PIN}")
-        excuses += (outcome.caveat for outcome in self.outcomes if outcome.caveat)
-        if met := sum(outcome.met_known for outcome in self.outcomes):
-            excuses.append(f"{count(met, 'random program')} compared only up to a known difference")
-        return excuses
-
-
-_PIN = "--write-known-failures FILE"

@@ -1,4 +1,4 @@
-"""The named cases with torch's answers, for ports that want no Python in their CI."""
+"""Vectors are the named cases with torch's answers, for a CI that has no Python."""
 
 from collections.abc import Sequence
 from itertools import starmap
@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 
 from parity_tests.cases import Case, cases_for, memory
-from parity_tests.cases.case import EDITION
-from parity_tests.cases.situation import MISUSE
 from parity_tests.errors import CouldNotRun
+from parity_tests.ports.plan.topics import Topic, topics
 from parity_tests.ports.subjects.oracle import Oracle
 from parity_tests.protocol import notation, ops, wire
 from parity_tests.protocol.answers import Observation
@@ -29,7 +28,7 @@ _WITHOUT = {
 
 
 def vectors_of(oracle: Oracle) -> dict[str, bytes]:
-    """By the name of each file. One step is on each line, so that a change reads well as a diff."""
+    """Returns each file by its name. A step has a line, so that a change reads well as a diff."""
     version = oracle.greeting.torch_version
     cases = [
         case
@@ -37,7 +36,7 @@ def vectors_of(oracle: Oracle) -> dict[str, bytes]:
         if case.holds_in(version) and case.name not in (*_LEFT_OUT, memory.NO_LEAK.name)
     ]
     answers = dict(zip(cases, oracle.recall([case.program for case in cases]), strict=True))
-    head = {"format": FORMAT, "version": VERSION, "torch": version, "edition": EDITION}
+    head = {"format": FORMAT, "version": VERSION, "torch": version}
     files = {"memory.json": wire.encode(head | _memory()) + b"\n"}
     for file, without in _WITHOUT.items():
         more = {
@@ -82,12 +81,12 @@ def _memory() -> dict[str, Any]:
 def _vector(case: Case, answers: Sequence[Observation], without: list[str]) -> bytes:
     if case.first_surprise(answers):
         raise CouldNotRun(f"torch itself does not do what {case.name} says.")
+    is_misuse = any(Topic.MISUSE in here for here in topics(case.program, answers))
     head = {
         "name": case.name,
         "rule": case.rule,
-        "level": "core" if MISUSE.isdisjoint(case.about) else "misuse",
+        "level": "misuse" if is_misuse else "core",
         "needs": sorted(case.needs),
-        "edition": case.edition,
     }
     steps = []
     for op, answer in zip(case.program, answers, strict=True):

@@ -64,10 +64,6 @@ class World:
     def depth(self) -> int:
         return self._depths[self.thread]
 
-    @property
-    def is_in_any_region(self) -> bool:
-        return any(self._depths)
-
     def held_by(self, optimizer: str) -> list[str]:
         return [name for group in self.optimizers[optimizer] for name in group]
 

@@ -61,12 +61,14 @@ def test_no_jdk(tmp_path, mark):
     assert_one_error(result, "Install JDK 17 or later")
 
 
+@pytest.mark.long
 def test_no_maven(tmp_path, mark):
     (tmp_path / "java").symlink_to(shutil.which("java"))
     result = run(PYTEST, ROOT, PATH=tmp_path, XDG_CACHE_HOME=tmp_path, MARK=mark)
     assert_one_error(result, "Install Maven")
 
 
+@pytest.mark.long
 def test_edited_java_is_rebuilt_and_a_failed_build_names_the_file(tmp_path, mark):
     source = copy_of_the_sources(tmp_path) / "java/amp/src/main/java/ampparity/amp/Found.java"
     edit(source, "enum Found", "enun Found")
@@ -75,7 +77,9 @@ def test_edited_java_is_rebuilt_and_a_failed_build_names_the_file(tmp_path, mark
     assert str(source) in result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGTERM]
+)
 def test_an_interrupted_run_fails_and_leaves_no_process(ending, mark):
     with subprocess.Popen(
         [*PYTEST, "-v", "-k", "test_case or test_search"],

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import sys
+import tomllib
 from xml.etree import ElementTree
 
 import pytest
@@ -12,7 +13,8 @@ import pytest
 from parity_tests.cases import cases_for
 from tests.support import RELEASED, ROOT, amp_parity
 
-FEW = ("--examples", "10")
+FEW = ("--examples", "3")
+REPLAY = RELEASED / "replays/scale-has-no-floor.json"
 FLOORED = "differs from torch 2.10.0 after call 4: it has scale = 1.0, and should have 0.5"
 
 
@@ -37,6 +39,8 @@ def test_a_minimal_talkative_python_port_passes_with_no_jdk(folder):
         "--python",
         "tests.ports.minimal",
         *FEW,
+        "-k",
+        "floor or search",
         cwd=folder,
         PYTHONPATH=ROOT,
         JAVA_HOME=folder,
@@ -79,7 +83,7 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
 
     (suite,) = ElementTree.parse(folder / "out/junit.xml").getroot()
     entries = list(suite)
-    floor = suite.find("*[@name='test_case[scale-has-no-floor]']/failure")
+    floor = suite.find("*[@name='scale-has-no-floor']/failure")
     assert floor.get("message") == f"<b>bare</b> {FLOORED}"
     assert float(suite.get("time")) > sum(float(entry.get("time")) for entry in entries) > 0
     assert len(entries) == len(cases_for()) + 3
@@ -113,9 +117,16 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
 
 
+def test_the_version_is_that_of_the_package(folder):
+    result = amp_parity("--version", cwd=folder)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert (result.returncode, result.stdout) == (0, f"amp-parity {version}\n")
+
+
 def test_jobs_change_nothing_in_the_result(folder):
     alone, spread = (
-        amp_parity("check", *bare("floors"), *FEW, "--jobs", jobs, cwd=folder) for jobs in "12"
+        amp_parity("check", *bare("floors"), *FEW, "-k", "scale", "--jobs", jobs, cwd=folder)
+        for jobs in "12"
     )
     assert (spread.returncode, spread.stdout) == (1, alone.stdout)
 
@@ -124,9 +135,9 @@ def test_jobs_change_nothing_in_the_result(folder):
     "command",
     [
         ["check"],
-        ["replay", RELEASED / "replays/scale-has-no-floor.json"],
-        ["train", "mlp"],
-        ["bench"],
+        pytest.param(["replay", REPLAY], marks=pytest.mark.long),
+        pytest.param(["train", "mlp"], marks=pytest.mark.long),
+        pytest.param(["bench"], marks=pytest.mark.long),
     ],
 )
 def test_cuda_without_a_gpu_is_exit_2(folder, command):

@@ -19,7 +19,7 @@ from parity_tests import Case, KnownFailures, cli
 from parity_tests.cases import CASES
 from parity_tests.cli import app
 from parity_tests.errors import CouldNotRun
-from parity_tests.output.pages import page
+from parity_tests.output.report import BaseReport
 from parity_tests.ports.replay import write_replays
 from python_ref import Recorder
 from python_ref.checkpoint import Checkpoint, CheckpointError, Progress, load_weights, save_weights
@@ -39,7 +39,9 @@ OURS = {
     "bench.json": b'{"format": "amp-parity-bench", "version": 1}',
     **{report.name: report.read_bytes() for report in REPORTS.glob("*.json")},
     **{
-        f"{command}.html": page(command, "page.html", "PARITY")
+        f"{command}.html": BaseReport.as_page(
+            SimpleNamespace(command=command, template="page.html", verdict="PARITY")
+        )
         for command in ("check", "train", "compare", "bench")
     },
 }
@@ -95,7 +97,8 @@ UPDATES = {
 def write_a_replay(file):
     """A check goes on without its replay file, and so the refusal is only printed."""
     before = file.read_bytes()
-    write_replays([SimpleNamespace(program=CASES["defaults"].program, replay_file=file)])
+    fault = SimpleNamespace(program=CASES["defaults"].program, replay_file=file)
+    write_replays(SimpleNamespace(faults=[fault]))
     if file.read_bytes() == before:
         raise CouldNotRun("It would be lost.")
 

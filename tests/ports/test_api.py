@@ -9,6 +9,7 @@ import pytest
 
 import parity_tests
 from parity_tests import Case, CouldNotRun, Expect, Port, check, iteration, ops
+from parity_tests.ports.plan.selection import matches
 from tests.support import ROOT, bare_port, run
 
 NAN_AT_ONCE = [ops.NewScaler(init_scale=64), iteration(math.nan)]
@@ -41,7 +42,7 @@ def test_a_case_is_held_to_what_it_expects_even_where_torch_agrees(plant):
     assert plant(cases=[Case("right", NAN_AT_ONCE, Expect(skipped=True, scale=32, p=[1]))])
     report = plant(cases=[Case("wrong", NAN_AT_ONCE, Expect(skipped=False))])
     assert not report
-    assert report.faults[0].shortest.table()[1] == ["skipped", "False", "True", "True"]
+    assert report.faults[0].table()[1] == ["skipped", "False", "True", "True"]
     with pytest.raises(AssertionError, match="differs from what wrong expects after call 5"):
         report.require_parity()
 
@@ -69,11 +70,24 @@ def test_an_expectation_that_only_torch_was_held_to_is_no_pass(script, path):
     assert f"blind expects {path}, which the port does not show." in report.text()
 
 
+@pytest.mark.parametrize(
+    ("expression", "is_selected"),
+    [
+        ("", True),
+        ("FLOOR and not x", True),
+        ("floor or x and y", True),
+        ("(floor or x) and y", False),
+    ],
+)
+def test_a_keyword_is_read_as_in_pytest(expression, is_selected):
+    assert matches(expression, "scale-has-no-floor") == is_selected
+
+
 def test_any_port_can_be_the_oracle():
     floored = Port.command(bare_port("floors"))
     check(floored, oracle=floored, examples=0).require_parity()
     report = check(Port.command(bare_port()), oracle=floored, keyword="floor")
-    assert report.faults[0].shortest.rows[0].values[0] == "1.0"
+    assert report.faults[0].rows[0].values[0] == "1.0"
 
 
 @pytest.mark.parametrize(
@@ -87,6 +101,7 @@ def test_any_port_can_be_the_oracle():
         (lambda: check(cases=[]), CouldNotRun, "there is no case"),
         (lambda: check(cases=[Case("a", NAN_AT_ONCE)] * 2), ValueError, "same name"),
         (lambda: check(keyword="a and"), CouldNotRun, "Cannot read -k"),
+        (lambda: check(keyword="(a or b"), CouldNotRun, "Cannot read -k"),
         (lambda: check(keyword="a (b)"), CouldNotRun, "Cannot read -k"),
     ],
 )

@@ -32,7 +32,7 @@ def test_it_could_not_run(monkeypatch, mood, words):
     monkeypatch.setenv("MARK", mark := uuid.uuid4().hex)
     report = report_on(mood)
     assert report.exit_status == 2
-    (fault,) = (fault.shortest for fault in report.faults if fault.shortest.cause != "given-up")
+    (fault,) = (fault for fault in report.faults if fault.cause != "given-up")
     assert words in fault.headline
     assert fault.headline.endswith("update()")
     assert len("".join(fault.notes)) < 5000

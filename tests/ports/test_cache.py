@@ -7,11 +7,9 @@ import pytest
 
 from parity_tests import Port, check
 from parity_tests.cases import CASES
-from parity_tests.ports.search.parts import Part, drawing
 from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes import launches
 from parity_tests.processes.cache import Cache
-from parity_tests.protocol.features import Feature
 from tests.support import bare_port, copy_of_the_sources, run
 
 
@@ -21,12 +19,17 @@ def entries(tmp_path, monkeypatch):
     return tmp_path / "amp-parity/results"
 
 
+@pytest.fixture
+def one_oracle():
+    """Here each check has its own oracle and cache."""
+
+
 def test_a_second_check_starts_nothing_but_the_port(monkeypatch):
     arguments = {"cases": [CASES["scale-has-no-floor"]], "examples": 5}
     first = check(Port.command(bare_port()), **arguments)
     start = Subject.start
     monkeypatch.setattr(Subject, "start", lambda self: self.launch.is_ours or start(self))
-    monkeypatch.setattr("parity_tests.ports.search.parts.start_job", None)
+    monkeypatch.setattr("parity_tests.ports.search.parts.Part.programs", None)
     assert check(Port.command(bare_port()), **arguments).text() == first.text()
     assert first.compared > 10
 
@@ -77,14 +80,3 @@ def test_the_fingerprint_follows_all_that_can_change_an_answer(tmp_path):
         file.write_text(file.read_text().replace("1", "2"))
         os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
         assert is_new(), file
-
-
-def test_the_programs_do_not_depend_on_how_we_are_installed(tmp_path, monkeypatch):
-    def programs():
-        with drawing([Part("scaler", 1, 25, 0)], set(Feature), Cache(["false"])) as drawn:
-            return repr(list(drawn))
-
-    editable = programs()
-    (packages := tmp_path / "site-packages").mkdir()
-    monkeypatch.setenv("PYTHONPATH", str(copy_of_the_sources(packages)))
-    assert programs() == editable

@@ -11,8 +11,8 @@ import pytest
 from parity_tests import KnownFailures
 from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
-from parity_tests.output.text_files import SIZE_LIMIT
 from parity_tests.ports.replay import read_replay
+from parity_tests.ports.text_files import SIZE_LIMIT
 from parity_tests.protocol import answers, ops, wire
 from parity_tests.protocol.features import Feature
 from tests.protocol import schema
@@ -32,7 +32,6 @@ REPLAY = """{"format": "amp-parity-replay", "version": 1, "program": [
 AS_SAVED = {
     "plain": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "utf-16": lambda text: text.encode("utf-16"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "spaces": lambda text: ("\n " + text.replace("\n", " \t\n\n  ")).encode(),
 }
@@ -65,8 +64,8 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, saved):
             "line 2: .* Did you mean scale-has-no-floor",
         ),
         (read_known_failures, "defaults", "line 1: defaults has no reason"),
-        (read_known_failures, "test_search[search-scaler-1]: x", "a search cannot be listed"),
-        (read_known_failures, "version: 3", "Upgrade"),
+        (read_known_failures, "search-scaler-1: x\nseed 0: 12=34", "line 2: cannot read"),
+        (read_known_failures, "version: 4", "Upgrade"),
         (read_known_failures, "defaults: x\ncall 9-2: scale = 1", "line 2: cannot read"),
         (read_known_failures, "defaults: x\ncall 99: scale = 1", "fewer calls"),
         (read_known_failures, "defaults: x\n" + "calls 1-20000: a = 1\n" * 99, "over 1,000,000"),
@@ -89,6 +88,12 @@ def test_a_malformed_file_gets_its_name_position_and_cause(tmp_path, read, text,
     (file := tmp_path / "mine.txt").write_text(text)
     with pytest.raises(CouldNotRun, match=f"mine.txt.*{words}"):
         read(file)
+
+
+def test_another_encoding_is_refused_with_the_fix(tmp_path):
+    (file := tmp_path / "mine.txt").write_text(KNOWN, encoding="utf-16")
+    with pytest.raises(CouldNotRun, match="Save it as UTF-8"):
+        KnownFailures.read(file)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def plant(tmp_path_factory):
 def test_a_fault_is_caught_and_named(plant, name):
     cases = [CASES[FAULTS[name].case]]
     plant(cases=cases).require_parity()
-    assert causes(plant(name, cases=cases)) == [FAULTS[name].rule]
+    assert causes(plant(name, cases=cases)) == [FAULTS[name].case]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_fault_is_caught_and_named(plant, name):
 )
 def test_a_leak_is_given_with_its_rate_and_its_call(plant, leak_rounds, name, words):
     (fault,) = plant(name, cases=[LEAK]).faults
-    assert re.search(f"^Planted leaks {words}", fault.shortest.headline)
+    assert re.search(f"^Planted leaks {words}", fault.headline)
 
 
 def test_a_bounded_cache_is_no_leak(plant):
@@ -69,7 +69,7 @@ def test_a_bounded_cache_is_no_leak(plant):
 
 def test_a_port_that_needs_the_callers_scope_is_told_so_and_passes(plant):
     report = plant("needs the caller's scope", cases=[LEAK])
-    assert report.remarks[0].startswith("Planted leaves about 1 pointers in each iteration")
+    assert report.remarks[0].startswith("The port leaves about 1 pointers in each iteration")
     assert "free of leaks only inside the caller's PointerScope" in report.verdict
     report.require_parity()
 

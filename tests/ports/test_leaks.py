@@ -20,7 +20,7 @@ LEAK = [CASES["memory-does-not-grow"]]
 )
 def test_a_leak_is_given_with_its_rate_and_its_call(plant, leak_rounds, name, words):
     (fault,) = plant(name, cases=LEAK).faults
-    assert fault.shortest.headline == f"tests.ports.planted.switch leaks {words}"
+    assert fault.headline == f"tests.ports.planted.switch leaks {words}"
 
 
 def test_a_bounded_cache_is_no_leak(plant):

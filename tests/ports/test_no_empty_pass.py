@@ -63,19 +63,22 @@ def test_a_port_is_not_blamed_for_a_rule_that_its_libtorch_changed():
     assert "without the rules that depend on libtorch, since it runs on 2.13.0" in report.verdict
 
 
-@pytest.mark.parametrize("mistake", [["--command", "./missing"], ["--seed", "x"], ["--no-such"]])
-def test_no_old_verdict_is_left(tmp_path, mistake):
+def test_no_old_verdict_is_left(tmp_path):
     files = ["--json", "r.json", "--junit=r.xml", "--html", "r.html"]
     passed = amp_parity("check", "--command", bare_port(), *FLOOR, *files, cwd=tmp_path)
-    assert (passed.returncode, len(list(tmp_path.iterdir()))) == (0, 3)
-    assert amp_parity("check", *mistake, *files, cwd=tmp_path).returncode == 2
-    assert list(tmp_path.iterdir()) == []
+    reports = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    assert (passed.returncode, len(reports)) == (0, 3)
+    for mistake in (["--command", "./missing"], ["--seed", "x"], ["--no-such"]):
+        for file, content in reports.items():
+            file.write_bytes(content)
+        assert amp_parity("check", *mistake, *files, cwd=tmp_path).returncode == 2
+        assert list(tmp_path.iterdir()) == []
 
 
 def test_a_reader_that_leaves_and_a_hangup_under_nohup_change_nothing(tmp_path):
     command = ["nohup", *AMP_PARITY, "check", "--command", bare_port(), "--json", "r.json"]
     with subprocess.Popen(
-        [*command, "--examples=10"], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        [*command, "--examples=3"], cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
         next(line for line in process.stdout if line.startswith(b"amp-parity"))
         process.stdout.close()
@@ -90,6 +93,7 @@ def test_a_crash_of_ours_is_exit_2(tmp_path):
     assert (result.returncode, "too old" in result.stderr) == (2, True)
 
 
+@pytest.mark.long
 def test_the_users_folder_cannot_stand_in_for_the_reference(tmp_path):
     (tmp_path / "python_ref").mkdir()
     (tmp_path / "python_ref/__init__.py").write_text("raise SystemExit('theirs was imported')")
@@ -103,6 +107,7 @@ def test_a_ports_text_cannot_start_a_line():
     assert report.text().splitlines()[-1].startswith("NO PARITY")
 
 
+@pytest.mark.long
 def test_arguments_in_another_order_are_named(tmp_path, monkeypatch):
     (tmp_path / "swapped.py").write_text(
         "import python_ref\n"

@@ -25,6 +25,7 @@ SAME_WITHOUT_A_RULE = {
 }  # fmt: skip
 
 
+@pytest.mark.long
 def test_the_table_is_current_and_every_operator_with_a_rule_has_a_sample():
     derived = run([sys.executable, "-m", "tests.ports.operator_table"], ROOT)
     assert derived.returncode == 0, derived.stderr[-1000:]

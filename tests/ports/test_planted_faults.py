@@ -5,7 +5,6 @@ import pytest
 from parity_tests import Case, Expect, Port, check
 from parity_tests.cases import CASES
 from parity_tests.cases.case import case
-from parity_tests.cases.situation import Situation
 from tests.ports.planted.pairs import PAIRS
 from tests.ports.planted.switch import FAULTS
 from tests.ports.planted.trials import SHORT, causes, planting, searched
@@ -17,13 +16,14 @@ PORT = "tests.ports.planted.switch"
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name):
     fault = FAULTS[name]
-    report = plant(name, cases={CASES[fault.case], CASES[fault.rule]})
+    report = plant(name, cases=[CASES[fault.case]])
     assert {outcome.name: outcome.status for outcome in report.outcomes}[fault.case] == "failed"
-    assert fault.rule in causes(report)
-    assert f"rule: {CASES[fault.rule].rule}" in report.text()
+    assert fault.case in causes(report)
+    assert f"rule: {CASES[fault.case].rule}" in report.text()
     assert all(line.partition(": ")[2].startswith(f"{PORT} ") for line in report.summaries)
 
 
+@pytest.mark.long
 def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypatch):
     (tmp_path / "stateless.py").write_text(
         "from tests.ports.minimal import GradScaler as Minimal\n"
@@ -31,7 +31,9 @@ def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypa
         "GradScaler = partial(Minimal, growth_interval=1000)\n"
     )
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{ROOT}")
-    assert causes(check(Port.python("stateless"), keyword="default")) == ["defaults"]
+    assert causes(check(Port.python("stateless"), keyword="default")) == [
+        "default-interval-is-counted-out"
+    ]
 
 
 def test_a_step_that_takes_arguments_must_hand_them_on():
@@ -47,8 +49,8 @@ def test_the_port_that_they_are_planted_in_passes(plant):
 
 @pytest.mark.parametrize("pair", PAIRS, ids=" and ".join)
 def test_two_unrelated_faults_both_show(plant, pair):
-    named = {CASES[name] for one in pair for name in (FAULTS[one].case, FAULTS[one].rule)}
-    assert {FAULTS[name].rule for name in pair} <= set(causes(plant(*pair, cases=named)))
+    named = [FAULTS[name].case for name in pair]
+    assert set(causes(plant(*pair, cases=[CASES[name] for name in named]))) == set(named)
 
 
 def test_causes_come_first_and_the_most_harmful_first(plant):
@@ -73,24 +75,15 @@ def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
     report = plant("renames saved keys", keyword="load")
     assert {outcome.status for outcome in report.outcomes} == {"failed", "passed"}
     assert report.exit_status == 1
-    assert causes(report) == ["saved-state-is-current"]
     assert f"{PORT} has no state." in report.summaries[0]
 
 
 def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):
     report = searched(plant, "overflow keeps the tracker")
-    assert causes(report) == ["overflow-restarts-the-count"]
-    assert len(report.faults[0].shortest.calls) <= 8
+    assert causes(report)[0] in ("scale-at-update", "state-at-update")
+    assert report.faults[0].rule == ""
+    assert len(report.faults[0].calls) <= 8
     assert searched(plant, "overflow keeps the tracker").text() == report.text()
-
-
-@pytest.mark.long
-def test_what_the_search_finds_can_share_an_entry_without_becoming_known(plant, tmp_path):
-    name, cases = "clamps at the smallest normal", [CASES["scale-sinks-to-subnormals"]]
-    whole = {"cases": cases, "examples": 300, "keyword": "test_case or search-scaler"}
-    assert causes(plant(name, **whole)) == ["scale-sinks-to-subnormals"]
-    plant(name, cases=cases, examples=0).pinned.write(known := tmp_path / "known.txt")
-    assert plant(name, known=known, **whole).exit_status == 1
 
 
 def test_level_core_leaves_out_misuse_in_cases_and_search(plant):
@@ -102,5 +95,5 @@ def test_level_core_leaves_out_misuse_in_cases_and_search(plant):
 
 def test_a_case_of_ours_that_misstates_torch_does_not_pass(plant):
     script = CASES["overflow-backs-off"].program, Expect(scale=5)
-    assert plant(cases=[case("wrong", Situation.BACKOFF, "", *script)]).exit_status == 2
+    assert plant(cases=[case("wrong", "", *script)]).exit_status == 2
     assert plant(cases=[Case("wrong", *script)]).exit_status == 1

@@ -143,6 +143,7 @@ def test_deepspeeds_optimizers_follow_its_profile_and_halve_a_step_that_grows(pa
         assert seen["steps"].count(1) == seen["history"].count(".") - growths
 
 
+@pytest.mark.long
 def test_the_verdict_names_what_deepspeed_does_beyond_its_schedule(plant):
     assert "halves that step's gradients" in plant(profile="deepspeed", keyword="floor").verdict
 

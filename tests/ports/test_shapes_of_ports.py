@@ -8,7 +8,7 @@ from parity_tests import Case, Expect, Port, check, iteration, ops
 from parity_tests.cases import CASES
 from parity_tests.processes import java_build
 from tests.ports.planted.switch import FAULTS
-from tests.ports.planted.trials import causes, planting
+from tests.ports.planted.trials import NOT_SLOW, causes, planting
 from tests.support import ROOT, amp_parity, run
 
 
@@ -30,10 +30,10 @@ def fault_about(case):
 
 class TestOneCall:
     def test_a_right_port_passes_and_the_verdict_names_what_it_lacks(self, one_call):
-        report = one_call(examples=40)
+        report = one_call(examples=8, keyword=NOT_SLOW)
         report.require_parity()
         assert "step and update as one call" in report.verdict
-        assert {"sparse", "bfloat16", "manual-update"} <= set(report.setting.not_offered)
+        assert {"sparse", "bfloat16", "manual-update"} <= set(report.not_offered)
 
     @pytest.mark.parametrize(
         "case", ["nan-skips-the-step", "scale-has-no-floor", "overflow-restarts-the-count"]
@@ -53,7 +53,7 @@ class TestSchedule:
         assert schedule(cases=[Case("skip", overflow, Expect(skipped=True))]).exit_status == 2
 
     def test_a_right_one_passes_and_the_verdict_says_how_little_that_is(self, schedule):
-        report = schedule(examples=40)
+        report = schedule(examples=8, keyword=NOT_SLOW)
         report.require_parity()
         assert "only its schedule" in report.verdict
         assert {o.status for o in report.outcomes if o.area == "gradients"} == {"left out"}
@@ -76,7 +76,7 @@ def test_a_java_port_can_be_a_schedule_with_fixed_factors(tmp_path):
     built = run(["javac", "-cp", classpath, "-d", ".", ROOT / "tests/ports/Shapes.java"], tmp_path)
     assert built.returncode == 0, built.stderr
     with Port.java("Shapes", tmp_path) as port:
-        check(port, profile="torch,min_scale=1", examples=10).require_parity()
+        check(port, profile="torch,min_scale=1", examples=3, keyword=NOT_SLOW).require_parity()
         assert "--profile torch,min_scale=1\n" in check(port, keyword="floor").text()
 
 

@@ -19,7 +19,6 @@ from python_ref.checkpoint import Checkpoint, CheckpointError, load_weights, sav
 from python_ref.workloads.optimizers import build
 from python_ref.workloads.settings import Settings
 from python_ref.workloads.trainer import Trainer
-from tests.ports.planted.trials import SHORT, causes, searched
 from tests.python_ref.test_resuming import Run
 from tests.support import RELEASED, java_command, run
 from tests.train.test_train_commands import weights
@@ -27,23 +26,34 @@ from tests.train.test_train_commands import weights
 LATER = RELEASED.with_name("cee5bb6")
 
 
-def test_a_released_case_keeps_its_name_and_program_and_a_new_one_says_so():
-    first = {name: case.program for name, case in CASES.items() if case.edition == 1}
-    digests = {name: hashlib.sha256(wire.encode(p)).hexdigest()[:16] for name, p in first.items()}
-    assert digests == json.loads((RELEASED / "cases.json").read_text())
+def test_a_released_case_keeps_its_name_and_program():
+    released = json.loads((RELEASED / "cases.json").read_text())
+    digests = {name: hashlib.sha256(wire.encode(CASES[name].program)) for name in released}
+    assert {name: digest.hexdigest()[:16] for name, digest in digests.items()} == released
 
 
-@pytest.mark.parametrize("file", sorted(RELEASED.glob("known/*")), ids=lambda file: file.stem)
-def test_a_version_1_list_stays_green_and_is_told_to_pin(plant, file):
-    report = searched(plant, file.stem.replace("-", " "), cases=SHORT, known=file)
-    report.require_parity()
-    assert "not pinned, so they can change unseen: pin them with --write-known" in report.verdict
+@pytest.mark.parametrize(
+    "file",
+    [*sorted(RELEASED.glob("known/*")), LATER / "known/floor-at-1.txt"],
+    ids=lambda file: f"{file.parts[-3]}-{file.stem}",
+)
+def test_an_earlier_list_is_red_until_it_is_migrated_and_keeps_its_words(plant, file, tmp_path):
+    fault, copy = file.stem.replace("-", " "), shutil.copy(file, tmp_path)
+    arguments = {"cases": [], "examples": 5, "keyword": "scaler", "known": copy}
+    report = plant(fault, **arguments)
+    assert (report.exit_status, "Only a difference that is pinned" in report.text()) == (1, True)
+    report.pinned.write(copy)
+    plant(fault, **arguments).require_parity()
+    old, new = KnownFailures.read(file).entries, KnownFailures.read(copy).entries
+    for name, entry in old.items():
+        assert (new[name].reason, new[name].comments) == (entry.reason, entry.comments)
+        assert entry.pins in ({}, new[name].pins)
 
 
-def test_a_version_1_list_hides_no_new_fault(plant):
-    known = RELEASED / "known/zeroes-skipped-gradients.txt"
-    report = plant("zeroes skipped gradients", "floor at 1", keyword="floor", known=known)
-    assert causes(report) == ["scale-has-no-floor"]
+def test_a_list_that_a_user_wrote_opens_whole(tmp_path):
+    file = RELEASED / "known-by-users/flax.txt"
+    KnownFailures.read(file).write(copy := tmp_path / "copy")
+    assert set(file.read_text().splitlines()) - set(copy.read_text().splitlines()) <= {"version: 1"}
 
 
 def test_replay_files_still_show_their_faults(plant):
@@ -113,13 +123,6 @@ def test_weights_open_whole(file, tmp_path):
     load_weights(file, model := build(Settings("optimizers", seed=1)).model)
     save_weights(tmp_path / "again", model)
     assert weights(tmp_path / "again") == weights(file)
-
-
-def test_a_version_2_list_is_green_and_is_written_as_it_was(plant, tmp_path):
-    file = LATER / "known/floor-at-1.txt"
-    plant("floor at 1", cases=SHORT, known=file).require_parity()
-    KnownFailures.read(file).write(tmp_path / "again")
-    assert (tmp_path / "again").read_text() == file.read_text()
 
 
 def test_traces_of_version_1_are_still_compared(tmp_path):

@@ -1,82 +1,69 @@
-"""Finds the shortest, plainest program that shows the same thing as a given one.
+"""Finds the shortest, plainest program that has the same symptom as a given one."""
 
-It works on ops and not on hypothesis's choices, so it serves named cases as well as searches.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
-from typing import Generic, Protocol, TypeVar
+from itertools import chain, islice
 
 from parity_tests.ports.explain import simplify
+from parity_tests.ports.explain.symptoms import Example, examples_in
+from parity_tests.ports.run.trial import Trial
 from parity_tests.protocol import ops, wire
-from parity_tests.protocol.answers import Observation
 from parity_tests.protocol.world import repaired
 
 _BATCH = 6
+# These count ops and not seconds, so that the result is repeatable.
+_BUDGET, _TOTAL_BUDGET = 20_000, 400_000
 
 
-class Example(Protocol):
-    """A program whose last op shows something, and the oracle's answers to it."""
+class Shrinker:
+    def __init__(self, try_out: Callable[[list[ops.Program]], list[Trial]]) -> None:
+        self._try_out, self._spent = try_out, 0
+        # Failures with one cause shrink along the same paths.
+        self._examples: dict[bytes, list[Example]] = {}
 
-    @property
-    def program(self) -> ops.Program: ...
+    def is_repeatable(self, example: Example) -> bool:
+        return bool(self._examples_in([example.program]))
 
-    @property
-    def expected(self) -> Sequence[Observation]: ...
-
-
-E = TypeVar("E", bound=Example)
-
-
-def cost(program: ops.Program) -> int:
-    """In ops, of which one on large tensors counts as many."""
-    repeated = sum(op.times * len(op.calls) for op in program if isinstance(op, ops.Repeat))
-    return len(wire.encode(program)) // 50 + repeated // 2
-
-
-class Shrinker(Generic[E]):
-    def __init__(
-        self, start: E, first_alike: Callable[[E, list[ops.Program]], E | None], budget: int
-    ) -> None:
-        """The budget counts ops and not seconds, so that the result is repeatable."""
-        self._best, self._first_alike, self.budget = start, first_alike, budget
-        self._tried: set[bytes] = set()
-
-    def run(self) -> E:
+    def shortest(self, example: Example) -> Example:
+        self._best, self._limit = example, min(self._spent + _BUDGET, _TOTAL_BUDGET)
         self._exhaust(simplify.with_one_operator)
         start = None
-        while start is not self._best:
+        while start is not self._best and self._spent < self._limit:
+            # An op that stands for several calls may only hide a plainer difference.
+            if (louder := simplify.spelled_out(self._best.program)) != self._best.program:
+                self._best = next(iter(self._examples_in([louder])), self._best)
             start = self._best
-            self._exhaust(lambda program: simplify.fast_forwarded(program, self._best.expected))
+            self._exhaust(lambda p: simplify.fast_forwarded(p, self._best.trial.expected))
             width = len(self._best.program) // 2
             while width > 0:
                 self._exhaust(partial(simplify.shortened, width=width))
                 width = width - 1 if width <= 5 else max(width // 2, 5)
-            self._exhaust(lambda program: simplify.with_a_plain_scale(program, self._best.expected))
+            self._exhaust(lambda p: simplify.with_a_plain_scale(p, self._best.trial.expected))
             self._exhaust(simplify.unwrapped)
             self._exhaust(simplify.with_plainer_tensors)
             self._exhaust(simplify.with_plainer_ops)
         return self._best
 
     def _exhaust(self, simpler: Callable[[ops.Program], Iterator[ops.Program]]) -> None:
-        candidates = self._untried(simpler(self._best.program))
-        while self.budget > 0 and (batch := list(islice(candidates, _BATCH))):
-            self.budget -= sum(map(cost, batch))
-            if found := self._first_alike(self._best, batch):
-                self._tried.add(wire.encode(self._best.program))
-                self._best = found
-                candidates = self._untried(simpler(found.program))
-            else:
-                self._tried.update(map(wire.encode, batch))
+        seen = {wire.encode(self._best.program)}  # so that it cannot go round in a circle
+        candidates = map(repaired, simpler(self._best.program))
+        while self._spent < self._limit and (batch := list(islice(candidates, _BATCH))):
+            fitting = [program for program in batch if 0 < len(program) <= len(self._best.program)]
+            for found in self._examples_in(fitting):
+                if found.symptom == self._best.symptom and wire.encode(found.program) not in seen:
+                    seen.add(wire.encode(found.program))
+                    self._best, candidates = found, map(repaired, simpler(found.program))
+                    break
 
-    def _untried(self, candidates: Iterator[ops.Program]) -> Iterator[ops.Program]:
-        own = wire.encode(self._best.program)
-        for program in map(repaired, candidates):
-            text = wire.encode(program)
-            if (
-                0 < len(program) <= len(self._best.program)
-                and text != own
-                and text not in self._tried
-            ):
-                yield program
+    def _examples_in(self, programs: list[ops.Program]) -> list[Example]:
+        by_text = {wire.encode(program): program for program in programs}
+        new = {text: program for text, program in by_text.items() if text not in self._examples}
+        self._spent += 1 + sum(len(text) // 50 + _repeated(p) for text, p in new.items())
+        self._examples |= {text: [] for text in new}
+        for trial in self._try_out(list(new.values())) if new else ():
+            self._examples[wire.encode(trial.program)] = list(examples_in(trial))
+        return list(chain.from_iterable(self._examples[text] for text in by_text))
+
+
+def _repeated(program: ops.Program) -> int:
+    return sum(op.times * len(op.calls) for op in program if isinstance(op, ops.Repeat)) // 2

@@ -1,4 +1,4 @@
-"""Programs that are a little shorter or plainer than a given one, the boldest first."""
+"""Each function yields programs that are shorter or plainer than a given one, boldest first."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ _PLAIN_SCALES = (4.0, 1.0, 3.0, 0.5, 1000.1)
 
 
 def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Iterator[ops.Program]:
-    """With the scaler's history replaced by a scaler that starts where that history ends."""
+    """Replaces the scaler's history by a scaler that starts where that history ends."""
     ends = [i for i, op in enumerate(program[:-1]) if isinstance(op, _MOVES_THE_SCALER)]
     for end in reversed(ends[-4:]):
         state = expected[end].state
@@ -34,7 +34,7 @@ def fast_forwarded(program: ops.Program, expected: Sequence[Observation]) -> Ite
 def with_a_plain_scale(
     program: ops.Program, expected: Sequence[Observation]
 ) -> Iterator[ops.Program]:
-    """With whatever an odd scale or a model did to the gradients written into them instead."""
+    """Writes into the gradients whatever an odd scale or a model did to them."""
 
     def rewritten(op: ops.Op, seen: Observation) -> ops.Op:
         if isinstance(op, ops.NewScaler):
@@ -58,7 +58,7 @@ def with_one_operator(program: ops.Program) -> Iterator[ops.Program]:
 
 
 def spelled_out(program: ops.Program) -> ops.Program:
-    """With an answer after every call. It ends early in a long repetition."""
+    """Returns the program with an answer after every call. It ends early in a long repetition."""
     calls: ops.Program = []
     for op in program:
         match op:
@@ -68,7 +68,9 @@ def spelled_out(program: ops.Program) -> ops.Program:
                     break
             case ops.CallInRegion():
                 calls.append(ops.Enter(dtype=op.dtype, enabled=op.enabled))
-                calls += (*[ops.Probe()] * op.with_gradients, ops.Exit(op.exception))
+                if op.with_gradients:
+                    calls.append(ops.Probe())
+                calls.append(ops.Exit(op.exception))
             case ops.BackwardSum():
                 calls.append(ops.Backward({ops.PARAMETER: [op.first + op.second / 2]}))
             case ops.StopReading():
@@ -79,14 +81,14 @@ def spelled_out(program: ops.Program) -> ops.Program:
 
 
 def shortened(program: ops.Program, width: int) -> Iterator[ops.Program]:
-    """Without `width` ops in a row. The last op stays, as the one that shows the difference."""
+    """Takes out `width` ops in a row. The last op stays, as the one that shows the difference."""
     stride = 1 if width <= 4 else width // 2
     for start in range(len(program) - 1 - width, -1, -stride):
         yield program[:start] + program[start + width :]
 
 
 def unwrapped(program: ops.Program) -> Iterator[ops.Program]:
-    """Without two ops that only go together, such as an entry and its exit."""
+    """Takes out two ops that only go together, such as an entry and its exit."""
     paired = [i for i, op in enumerate(program[:-1]) if isinstance(op, _PAIRED)][-12:]
     for first in paired:
         for second in paired:
@@ -140,6 +142,8 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
         elif not field.required:
             yield replace(op, **{field.name: field.default})
     match op:
+        case ops.NewScaler() if (op.growth_factor, op.backoff_factor) != (2, 0.5):
+            yield ops.NewScaler(1.0)  # an odd factor may only have been the way to a small scale
         case ops.Backward():
             for name, values in list(op.gradients.items())[:8]:
                 yield _without(op, {name})
@@ -164,12 +168,12 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
 
 
 def _same_digits(value: float) -> float:
-    """An ordinary number that rounds as this one does."""
+    """Returns an ordinary number that rounds as this one does."""
     return math.frexp(value)[0]
 
 
 def _nearer_to_one(value: float) -> float:
-    """With half the exponent, if it is an extreme one."""
+    """Halves the exponent, if it is an extreme one."""
     digits, exponent = math.frexp(value)
     return math.ldexp(digits, exponent // 2) if abs(exponent) > 16 else value
 
@@ -233,7 +237,7 @@ def _without(op: ops.Op, names: set[str]) -> ops.Op:
 
 
 def _renamed(op: ops.Op, name: str) -> ops.Op:
-    """With the first parameter in the place of `name`."""
+    """Puts the first parameter in the place of `name`."""
     if isinstance(op, ops.Backward) and name in op.gradients:
         return _without(ops.Backward(op.gradients | {ops.PARAMETER: op.gradients[name]}), {name})
     if getattr(op, "parameter", None) == name:
@@ -242,7 +246,7 @@ def _renamed(op: ops.Op, name: str) -> ops.Op:
 
 
 def _merged(program: ops.Program, optimizer: str) -> ops.Program:
-    """With the first optimizer in the place of this one."""
+    """Puts the first optimizer in the place of this one."""
     return [
         replace(op, optimizer=ops.OPTIMIZER) if getattr(op, "optimizer", None) == optimizer else op
         for op in program

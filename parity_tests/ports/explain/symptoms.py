@@ -1,173 +1,132 @@
-"""Tells the differences that arise at a call from those that follow from earlier ones.
+"""An example is a program that ends at a call where the port starts to differ."""
 
-This only explains a failure. Any difference at all fails its program.
-"""
-
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from operator import attrgetter
-from typing import Literal
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
-from parity_tests.ports.run.comparison import Difference
-from parity_tests.ports.run.lockstep import Trial
+from msgspec.structs import asdict
+
+from parity_tests.ports.plan.topics import overflows
+from parity_tests.ports.run.trial import Difference, Trial
 from parity_tests.protocol import ops
-from parity_tests.protocol.features import Feature
-from parity_tests.protocol.world import World
-from python_ref.state.floats import float32
 
-# Where the first differs, it says nothing new if one of the others differs too.
-SAID_BY = {
-    "gradients": ("parameters",),
-    "state": ("scale",),
-    "optimizer": ("parameters", "gradients"),
-    "buffer": ("parameters", "gradients"),
-}
-_OF_THE_OPTIMIZER = ("steps", "stepped_on", "optimizer_state")
+# If several differ at one call, the later ones mostly follow from the first.
+_FIELDS = (
+    "rejected", "parameters", "scale", "gradients", "optimizer", "buffer", "loss_changed",
+    "autocast", "output", "dtypes", "state",
+)  # fmt: skip
+_IN_EVERY_PROGRAM = (
+    ops.NewScaler | ops.Backward | ops.Step | ops.Update | ops.ZeroGrad | ops.Enter | ops.Exit
+    | ops.Probe | ops.Bump
+)  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Symptom:
-    """What differs, and at which kind of call."""
-
+class Symptom(NamedTuple):
     call: str
-    what: str  # a field such as `scale`, a path such as `autocast.depth`, `accepts` or `rejects`
-    how: Literal["rounding", "larger", ""] = dataclasses.field(default="", compare=False)
+    field: str
+    move: str  # the oracle's; a program in which it makes another shows another fault
+    is_finite: bool  # the port's scale
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    trial: Trial
+    differences: list[Difference]  # those that start at the last call
 
     @property
-    def field(self) -> str:
-        return "rejected" if self.what in ("accepts", "rejects") else self.what.partition(".")[0]
+    def program(self) -> ops.Program:
+        return self.trial.program
+
+    @cached_property
+    def symptom(self) -> Symptom:
+        field = min((field_of(d.path) for d in self.differences), key=_FIELDS.index)
+        scale = self.trial.reply.observations[-1].scale
+        is_finite = field != "scale" or math.isfinite(scale or 0)
+        return Symptom(self.program[-1].kind, field, _oracles_move(self.trial), is_finite)
+
+    @cached_property
+    def traits(self) -> frozenset[str]:
+        """These are all the things that are out of the ordinary in the program."""
+        counts = Counter(op.kind for op in self.program)
+        several = (f"several {k}" for k in ("new_scaler", "update", "enter") if counts[k] > 1)
+        return frozenset(chain(several, *map(_traits, self.program)))
 
 
-def fresh_differences(
-    trial: Trial, differences: Sequence[Difference]
-) -> tuple[list[list[Difference]], int]:
-    """Those of each call that read nothing wrong; and how many calls did read something wrong."""
-    by_call = {i: list(group) for i, group in groupby(differences, attrgetter("index"))}
-    fresh, blind = [], 0
-    world, saved_wrongly = World(), False
-    wrong: dict[str, Difference] = {}
-    ever_wrong: dict[str, Difference] = {}
-    spoiled: set[Feature] = set()  # the scaler or autocast, whose hidden state may differ by now
-    for index, op in enumerate(trial.program if differences else ()):
-        parts = _parts_used_by(op)
-        # A saved value that was wrong before only comes into sight again at these.
-        old = ever_wrong if isinstance(op, ops.WatchOp) else wrong
-        new = [d for d in by_call.get(index, []) if d.path not in old]
-        reads_wrong = any(path in wrong for path in _tensors_read_by(op, world))
-        if parts & spoiled or reads_wrong or (saved_wrongly and isinstance(op, ops.Restore)):
-            spoiled |= parts
-            blind += 1
-        elif new and not _follows_from_the_state(op, wrong):
-            fresh.append(new)
-        wrong = {difference.path: difference for difference in by_call.get(index, [])}
-        ever_wrong |= wrong
-        if isinstance(op, ops.Save):
-            saved_wrongly = any(path.startswith("state.") for path in wrong)
-        if ("rejected" in wrong and not isinstance(op, ops.RunOperator)) or (
-            isinstance(op, ops.Forward) and new
-        ):
-            spoiled |= parts
-        # A step that only one side took: the update will follow from what each has found.
-        if "scale" in wrong or any(_is_a_skip(difference, trial) for difference in new):
-            spoiled.add(Feature.SCALER)
-        if any(path.startswith("autocast.") for path in wrong):
-            spoiled.add(Feature.AUTOCAST)
-        world.take(op)
-    return fresh, blind
+def examples_in(trial: Trial) -> Iterator[Example]:
+    """Yields the first differences, since later ones may only follow from them.
 
-
-def symptoms_in(op: ops.Op, fresh: Sequence[Difference]) -> dict[Symptom, list[Difference]]:
-    """A call that only one side rejects has that symptom alone."""
-    found: dict[Symptom, list[Difference]] = {}
-    call = op.operator if isinstance(op, ops.RunOperator) else op.kind
-    for difference in fresh:
-        if difference.path == "rejected":
-            return {Symptom(call, "rejects" if difference.got else "accepts"): list(fresh)}
-    for what, group in groupby(fresh, _what):
-        differences = list(group)
-        # A weight is off by what its gradient is.
-        numbers = [d for d in fresh if _what(d) == "gradients"] if what == "parameters" else []
-        symptom = Symptom(call, what, _how(numbers or differences))
-        found.setdefault(symptom, []).extend(differences)
-    return found
-
-
-def independent(symptoms: Sequence[Symptom]) -> Iterator[Symptom]:
-    """Without those that say again what another of the same call says."""
-    fields = {symptom.field for symptom in symptoms}
-    return (symptom for symptom in symptoms if fields.isdisjoint(SAID_BY.get(symptom.field, ())))
+    A saved key that is missing must not hide all that comes later, and a wrong scale must not hide
+    wrong tensors at the same call.
+    """
+    missing = [d for d in trial.differences if _is_a_missing_key(d)]
+    others = [d for d in trial.differences if not _is_a_missing_key(d)]
+    if others:
+        first = _first_of(others, trial)
+        of_scale = [d for d in first.differences if field_of(d.path) in ("scale", "state")]
+        rest = [d for d in first.differences if d not in of_scale]
+        parts = [first.differences] if first.symptom.field == "rejected" else [rest, of_scale]
+        yield from (Example(first.trial, part) for part in parts if part)
+    if missing and not (others and others[0].index <= missing[0].index):
+        yield _first_of(missing, trial)
 
 
 def field_of(path: str) -> str:
     field = path.partition(".")[0]
-    return "optimizer" if field in _OF_THE_OPTIMIZER else field
+    return "optimizer" if field in ("steps", "stepped_on", "optimizer_state") else field
 
 
-def _what(difference: Difference) -> str:
-    field, key = field_of(difference.path), difference.path.partition(".")[2]
-    if field == "autocast":
-        return f"{field}.{key.removeprefix('cpu_').removeprefix('cuda_')}"
-    return "state.missing" if field == "state" and difference.got is None else field
+def _traits(op: ops.Op) -> Iterator[str]:
+    if not isinstance(op, _IN_EVERY_PROGRAM):
+        yield op.kind
+    defaults = dict(zip(op.__struct_fields__[::-1], op.__struct_defaults__[::-1], strict=False))
+    for name, value in asdict(op).items():
+        if name in ("init_scale", "scale"):
+            yield from (f"scale is {kind}" for kind in _kinds(value) if value != 65536)
+        elif name in ("gradients", "values"):
+            numbers = set(chain(*value.values()) if isinstance(value, dict) else value)
+            yield from (f"gradient is {kind}" for n in numbers for kind in _kinds(n) if n != 0.25)
+        elif name == "shape" and math.prod(value) > 4:
+            yield "long tensor"
+        elif name in defaults and value != defaults[name]:
+            yield f"{name} is {value}" if isinstance(value, str | bool) else name
 
 
-def _is_a_skip(difference: Difference, trial: Trial) -> bool:
-    field, _, name = difference.path.partition(".")
-    if field == "steps":
-        return True
-    if field != "parameters" or not isinstance(trial.program[difference.index], ops.Step):
-        return False
-    before = trial.expected[difference.index - 1].parameters.get(name)
-    return repr(before) in (repr(difference.wanted), repr(difference.got))
+def _kinds(number: float) -> Iterator[str]:
+    if not 0 < number < math.inf:
+        yield "negative" if -math.inf < number < 0 else str(number)
+    size = abs(number)
+    kinds = {
+        "small": 0 < size <= 1,
+        "tiny": 0 < size < 1e-18,
+        "large": 65504 < size < math.inf,
+        "huge": 1e18 < size < math.inf,
+        "inexact": 0 < size < math.inf and math.frexp(size)[0] != 0.5,
+    }
+    yield from (kind for kind, holds in kinds.items() if holds)
 
 
-def _parts_used_by(op: ops.Op) -> set[Feature]:
-    if isinstance(op, ops.Forward | ops.BackwardLoss | ops.Repeat):
-        return {Feature.SCALER, Feature.AUTOCAST}
-    if isinstance(op, ops.NewScaler | ops.ScalerOp | ops.WatchOp):
-        return {Feature.SCALER}
-    in_regions = ops.RegionOp | ops.Probe | ops.RunOperator | ops.CallInRegion | ops.SwitchThread
-    return {Feature.AUTOCAST} if isinstance(op, in_regions) else set()
+def _is_a_missing_key(difference: Difference) -> bool:
+    is_absent = difference.got is None or difference.path == "state.readable"
+    return field_of(difference.path) == "state" and is_absent
 
 
-def _tensors_read_by(op: ops.Op, world: World) -> list[str]:
-    if isinstance(op, ops.Step | ops.Unscale):
-        held = world.held_by(op.optimizer)
-        states = (f"optimizer_state.{op.optimizer}.{name}.momentum_buffer" for name in held)
-        return [*states, *(f"gradients.{name}" for name in held)]
-    if isinstance(op, ops.ShareBuffer):
-        return [f"gradients.{name}" for name in world.parameters]
-    if isinstance(op, ops.Probe | ops.Forward | ops.CallInRegion):
-        return [f"parameters.{name}" for name in world.parameters]
-    return []
+def _first_of(differences: list[Difference], trial: Trial) -> Example:
+    index = differences[0].index
+    return Example(trial.up_to(index), [d for d in differences if d.index == index])
 
 
-def _follows_from_the_state(op: ops.Op, wrong: dict[str, Difference]) -> bool:
-    """A key that is missing says nothing of what the scaler holds."""
-    saved = [d for path, d in wrong.items() if path.startswith("state.")]
-    if isinstance(op, ops.Load | ops.Restore):
-        return bool(saved)
-    return isinstance(op, ops.Update | ops.GetSettings) and any(d.got is not None for d in saved)
-
-
-def _how(differences: Sequence[Difference]) -> Literal["rounding", "larger", ""]:
-    if all(_is_rounding(difference.wanted, difference.got) for difference in differences):
-        return "rounding"
-    wanted, got = differences[0].wanted, differences[0].got
-    if isinstance(wanted, float) and isinstance(got, float) and abs(got) > abs(wanted):
-        return "larger"
-    return ""
-
-
-def _is_rounding(wanted: object, got: object) -> bool:
-    """Only for naming the cause: a difference in the last bit fails like any other."""
-    if isinstance(wanted, list) and isinstance(got, list) and len(wanted) == len(got):
-        return all(
-            repr(a) == repr(b) or _is_rounding(a, b) for a, b in zip(wanted, got, strict=True)
-        )
-    if isinstance(wanted, float) and isinstance(got, float):
-        is_near = math.isclose(wanted, got, rel_tol=2**-21) or wanted == float32(got)
-        return is_near and wanted != got
-    return False
+def _oracles_move(trial: Trial) -> str:
+    before, after = (trial.expected * 2)[-2:]
+    if after.rejected:
+        return "rejects"
+    if isinstance(trial.program[-1], ops.Step):
+        return "skips" if repr(before.parameters) == repr(after.parameters) else "steps"
+    if not isinstance(trial.program[-1], ops.Update):
+        return ""
+    if [*overflows(trial.program, trial.expected)][-1]:
+        return "backs off"
+    return "grows" if repr(before.scale) != repr(after.scale) else ""

@@ -1,4 +1,4 @@
-"""Known failures: the cases in which a port differs on purpose, why, and exactly how."""
+"""Known failures are the cases in which a port differs on purpose: why, and exactly how."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,36 +7,31 @@ from difflib import get_close_matches
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
+from textwrap import wrap
 from typing import Self
 
 import msgspec
 
 from parity_tests.cases import CASES, Case
-from parity_tests.cases.case import EDITION
 from parity_tests.errors import CouldNotRun
-from parity_tests.output.text_files import MOST_CALLS, read_text
+from parity_tests.ports.text_files import MOST_CALLS, read_text
 from parity_tests.protocol import ops, wire
-from parity_tests.protocol.answers import Observation
-from parity_tests.protocol.notation import text_of, values_in
 from python_ref._files.output import Kind, Output, OutputError
 
-VERSION = 2
+VERSION = 3
 FOUND = "found-"  # names an entry that has a program of its own
 # By a call's index and a value's path: what the port answers, and a remark for the reader.
 Pins = Mapping[tuple[int, str], tuple[str, str]]
+# By the seed and the digest of a random program: the digest of the port's answers that differ.
+Digests = Mapping[int, Mapping[str, str]]
 
-# A name may be pasted as pytest and JUnit XML show it, as in test_case[name].
+# In files of earlier releases, a name may stand as pytest shows it, as in test_case[name].
 _ENTRY = re.compile(r"(?:\S{0,200}?test_(?:case|search)\[)?([\w-]+)\]?(?:[\s:#=,;]+(.*))?")
 _PIN = re.compile(r"calls? +(\d{1,9})(?:-(\d{1,9}))?: *([^=#]+?) ?= ?([^=#]+)(?:#(.*))?", re.I)
+_SEED = re.compile(r"seed +(-?\d{1,99}):((?: +[0-9a-f]{12}=[0-9a-f]{12})+)")
+_SEARCH = re.compile(r"search-(scaler|autocast|model)-\d+")
 _MOST_PINS = 1_000_000
 _decode: wire.Decoder[ops.Op] = wire.Decoder(ops.Op)
-
-
-@dataclass(frozen=True)
-class Change:
-    index: int
-    path: str
-    old: str
 
 
 @dataclass(frozen=True)
@@ -44,34 +39,22 @@ class Entry:
     reason: str
     pins: Pins = field(default_factory=dict)  # all that differs from the oracle; none in version 1
     program: ops.Program = field(default_factory=list)
+    digests: Digests = field(default_factory=dict)  # only for a part of the search
     comments: Sequence[str] = ()
     where: str = ""
-
-    def changes(self, now: Pins, expected: Sequence[Observation]) -> list[Change]:
-        """What is not pinned was the oracle's answer."""
-        pinned = {(index, path.lower()): old for (index, path), (old, _) in self.pins.items()}
-        paths = {(index, path.lower()): path for index, path in (*self.pins, *now)}
-        changes = []
-        for (index, key), path in sorted(paths.items()) if self.pins else ():
-            if index < len(expected):
-                oracle = text_of(values_in(expected[index]).get(path))
-                old, new = pinned.get((index, key), oracle), now.get((index, path), [oracle])[0]
-                if old.lower().split() != new.lower().split():
-                    changes.append(Change(index, path, old))
-        return changes
 
 
 @dataclass(frozen=True)
 class KnownFailures:
-    """The content of a known-failures file. `read` and `write` are public."""
+    """This is the content of a known-failures file. `read` and `write` are public."""
 
     entries: Mapping[str, Entry] = field(default_factory=dict)
-    edition: int = EDITION  # of the cases that there were when it was written
     last_comments: Sequence[str] = ()
+    file: Path | None = None
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> Self:
-        return cls(*_Reader(Path(path)).read())
+        return cls(*_Reader(Path(path)).read(), Path(path))
 
     def write(self, path: str | PathLike[str]) -> None:
         """Keeps the reasons and comments of a list that is there already."""
@@ -80,7 +63,7 @@ class KnownFailures:
             output.require_writable()
             if output.holds_earlier_output():
                 known = known._with_the_words_of(self.read(path))
-            blocks = [f"version: {VERSION}\nedition: {self.edition}"]
+            blocks = [f"version: {VERSION}"]
             blocks += ("\n".join(_lines(name, entry)) for name, entry in known.entries.items())
             blocks += filter(None, ["\n".join(known.last_comments)])
             output.write(("\n\n".join(blocks) + "\n").encode())
@@ -96,20 +79,22 @@ class KnownFailures:
         return replace(self, entries={names.get(n, n): e for n, e in self.entries.items()})
 
     def renewed(self, entries: Iterable[tuple[str, Entry]]) -> Self:
-        """In the old order, and with the comments of entries that are gone."""
+        """Returns these entries in the old order, and keeps the comments of those that are gone."""
         new, comments, ordered = dict(entries), list[str](), {}
         for name, old in self.entries.items():
             comments += old.comments
             if name in new:
                 ordered[name], comments = replace(new.pop(name), comments=comments), []
-        return type(self)(ordered | new, EDITION, [*comments, *self.last_comments])
+        return replace(self, entries=ordered | new, last_comments=[*comments, *self.last_comments])
 
-    def own_cases(self) -> list[Case]:
+    def found_cases(self) -> list[Case]:
         return [_case(name, entry) for name, entry in self.entries.items() if entry.program]
 
     def cases(self, given: Iterable[Case]) -> Iterator[Case]:
-        by_name = {case.name: case for case in (*CASES.values(), *self.own_cases(), *given)}
+        by_name = {case.name: case for case in (*CASES.values(), *self.found_cases(), *given)}
         for name, entry in self.entries.items():
+            if _SEARCH.fullmatch(name):
+                continue
             if name not in by_name:
                 close = get_close_matches(name, by_name, n=1)
                 hint = f"Did you mean {close[0]}?" if close else "--json lists the names."
@@ -119,7 +104,10 @@ class KnownFailures:
             yield by_name[name]
 
     def _as_listed(self) -> Self:
-        entries = {_listed_name(name): entry for name, entry in self.entries.items()}
+        entries = {
+            name if entry.digests else _listed_name(name): entry
+            for name, entry in self.entries.items()
+        }
         if len(entries) < len(self.entries):
             raise CouldNotRun(
                 "Two cases differ only in letter case, punctuation or after 80 characters, and "
@@ -138,26 +126,27 @@ class KnownFailures:
         return replace(merged, last_comments=[*merged.last_comments, *more])
 
     def _recognises(self, file: Path) -> bool:
-        """Much text reads as `name: reason`, so a list must have our heading or our cases."""
+        """Much text reads as `name: reason`, so a list must have pins or our cases."""
         try:
-            entries, _, _ = (reader := _Reader(file)).read()
+            entries, _ = (reader := _Reader(file)).read()
         except CouldNotRun:
             return False
         names = {*CASES, *map(_listed_name, self.entries)}
-        has_our_cases = bool(entries) and entries.keys() <= names
-        return has_our_cases or reader.heading == {"version", "edition"}
+        if not entries:
+            return reader.version > 1
+        return entries.keys() <= names or any(e.pins or e.digests for e in entries.values())
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self._path, self._edition, self._pins_read = path, 1, 0
-        self.heading: set[str] = set()
+        self._path, self.version, self._pins_read = path, 1, 0
+        self._digests: dict[int, dict[str, str]] = {}
         self._entries: dict[str, Entry] = {}
         self._comments: list[str] = []
         self._pins: dict[tuple[int, str], tuple[str, str]] = {}
         self._program: ops.Program = []
 
-    def read(self) -> tuple[dict[str, Entry], int, list[str]]:
+    def read(self) -> tuple[dict[str, Entry], list[str]]:
         for number, raw in enumerate(read_text(self._path).split("\n"), 1):
             line, where = raw.strip(), f"{self._path}, line {number}"
             if line.startswith("#"):
@@ -166,9 +155,11 @@ class _Reader:
                 self._add_op(line, where)
             elif self._entries and re.match(r"calls? +\d", line, re.I):
                 self._add_pin(line, where)
+            elif self._entries and re.match(r"seed +-?\d+:", line, re.I):
+                self._add_digests(line, where)
             elif line:
                 self._add_entry(line, where)
-        return self._entries, self._edition, self._comments
+        return self._entries, self._comments
 
     def _add_op(self, line: str, where: str) -> None:
         try:
@@ -188,30 +179,32 @@ class _Reader:
         answer = pin[4].strip(), (pin[5] or "").strip()
         self._pins |= {(index, path): answer for index in range(first - 1, last) for path in paths}
 
+    def _add_digests(self, line: str, where: str) -> None:
+        if (found := _SEED.fullmatch(line.lower())) is None:
+            raise CouldNotRun(f"{where}: cannot read {line[:80]!r}. Take it out, and pin again.")
+        pairs = re.findall(r"(\w+)=(\w+)", found[2])
+        self._digests.setdefault(int(found[1]), {}).update(pairs)
+
     def _add_entry(self, line: str, where: str) -> None:
         entry = _ENTRY.fullmatch(line)
         if entry is None:
             raise CouldNotRun(f"{where}: cannot read {line[:80]!r}. Write `case-name: reason`.")
         name, reason = entry[1].lower()[:80], entry[2]
-        self.heading |= {name} & {"version", "edition"}
         if name == "version":
-            if reason not in ("1", str(VERSION)):
-                raise CouldNotRun(f"{where}: only versions 1 and 2 are known. Upgrade amp-parity.")
-        elif name == "edition":
-            if not re.fullmatch(r"\d{1,9}", reason or ""):
-                raise CouldNotRun(f"{where}: the edition is a number, such as {EDITION}.")
-            self._edition = int(reason)
-        elif name.startswith("search-"):
-            raise CouldNotRun(
-                f"{where}: a search cannot be listed. --write-known-failures pins what it finds."
-            )
+            if reason not in ("1", "2", "3"):
+                raise CouldNotRun(f"{where}: only versions 1 to 3 are known. Upgrade amp-parity.")
+            self.version = int(reason)
+        elif name == "edition":  # version 2 has this line, which no longer means anything
+            pass
         elif not reason:
             raise CouldNotRun(f"{where}: {name} has no reason. Write `{name}: why it differs`.")
-        elif name in self._entries and self._entries[name].pins:
+        elif name in self._entries and (self._entries[name].pins or self._entries[name].digests):
             raise CouldNotRun(f"{where}: {name} is listed twice. Take one of them out.")
         else:
-            self._pins, self._program = {}, []
-            self._entries[name] = Entry(reason, self._pins, self._program, self._comments, where)
+            self._pins, self._program, self._digests = {}, [], {}
+            self._entries[name] = Entry(
+                reason, self._pins, self._program, self._digests, self._comments, where
+            )
             self._comments = []
 
 
@@ -232,10 +225,13 @@ def _case(name: str, entry: Entry) -> Case:
 
 
 def _lines(name: str, entry: Entry) -> Iterator[str]:
-    """One for each run of calls that have the same answer."""
+    """Yields an entry's lines. Calls in a row that have the same answer share one."""
     yield from entry.comments
     yield f"{name}: {entry.reason}"
     yield from (f"    {wire.encode(op).decode()}" for op in entry.program)
+    for seed, digests in entry.digests.items():
+        pairs = " ".join(f"{program}={answers}" for program, answers in digests.items())
+        yield from (f"    seed {seed}: {line}" for line in wrap(pairs, 104))
     runs: dict[tuple[int, int, str, str], list[str]] = {}
     by_path = enumerate(sorted((path, index, *pin) for (index, path), pin in entry.pins.items()))
     for _, group in groupby(by_path, lambda item: (item[1][0], item[1][1] - item[0], item[1][2])):

@@ -1,34 +1,34 @@
-"""`-k`: pytest's expressions, over the names that pytest gives our tests."""
+"""`-k` selects by parts of names, which are joined with `and`, `or`, `not` and brackets."""
 
 import re
-from collections.abc import Callable
+from collections import deque
 
-from parity_tests.cases import Case
 from parity_tests.errors import CouldNotRun
-from parity_tests.ports.search.parts import Part
 
-_OPERATORS = ("and", "or", "not", "(", ")")
+_END = ""
 
 
-def selector(expression: str) -> Callable[[Case | Part], bool]:
-    words = re.findall(r"[()]|[^\s()]+", expression) or [""]
+def matches(expression: str, name: str) -> bool:
+    words = deque([*re.findall(r"[()]|[^\s()]+", expression), _END])
+    mistake = f"Cannot read -k {expression!r}. Join parts of names with and, or and not."
 
-    def selects(item: Case | Part) -> bool:
-        test = (
-            "test_cases.py::test_case"
-            if isinstance(item, Case)
-            else "test_searches.py::test_search"
-        )
-        name = f"parity_tests/{test}[{item.name}]".lower()
-        # Only operators and truth values are left, so nothing of the user's text is run.
-        code = " ".join(word if word in _OPERATORS else str(word.lower() in name) for word in words)
-        try:
-            if re.search(r"(e|\)) \(|\( \)", code):  # a call, or an empty tuple
-                raise SyntaxError
-            return bool(eval(code))
-        except SyntaxError:
-            raise CouldNotRun(
-                f"Cannot read -k {expression!r}. Join parts of names with and, or and not."
-            ) from None
+    def either(closing: str) -> bool:
+        alternatives = [term()]
+        while (word := words.popleft()) != closing:
+            if word == "and":
+                alternatives[-1] &= term()
+            elif word == "or":
+                alternatives.append(term())
+            else:
+                raise CouldNotRun(mistake)
+        return any(alternatives)
 
-    return selects
+    def term() -> bool:
+        word = words.popleft()
+        if word in ("and", "or", ")", _END):
+            raise CouldNotRun(mistake)
+        if word == "(":
+            return either(")")
+        return not term() if word == "not" else word.lower() in name.lower()
+
+    return len(words) == 1 or either(_END)

@@ -8,9 +8,9 @@ from itertools import pairwise
 from statistics import fmean, median
 
 from parity_tests.cases import memory
-from parity_tests.ports.plan.settings import Fit
-from parity_tests.ports.run.lockstep import Trial
+from parity_tests.ports.plan.adapter import Adapter
 from parity_tests.ports.run.translation import without_updates
+from parity_tests.ports.run.trial import Trial
 from parity_tests.ports.subjects.subject import Subject
 from parity_tests.protocol import ops
 from parity_tests.protocol.features import Feature
@@ -29,7 +29,7 @@ class Leak:
     by_call: dict[str, float]  # empty if it is too rare to be traced to one
 
     def as_pinned(self) -> str:
-        """Without what can vary from run to run."""
+        """Returns it without what can vary from one check to the next."""
         rates = [f"{rate:.3g} in {call}" for call, rate in self.by_call.items()]
         return "; ".join([self.unit, *(rates if self.unit != BYTES else [])])
 
@@ -44,16 +44,16 @@ class Memory:
     @property
     def is_measured(self) -> bool:
         """A call that is rejected has no chance to leak."""
-        return not any(seen.rejected for seen in self.trial.run.observations)
+        return not any(seen.rejected for seen in self.trial.reply.observations)
 
 
-def measure(port: Subject, offers: Set[Feature], fit: Fit) -> Memory:
+def measure(port: Subject, offers: Set[Feature], adapter: Adapter) -> Memory:
     found, start = [], time.monotonic()
     for set_up, calls in (_as_offered(loop, offers) for loop in memory.LOOPS):
         if calls:
-            loop = without_updates(calls) if fit.step_updates else calls
-            found.append(last := _measure(port, offers, fit(set_up), loop))
-            if last.leak or last.trial.run.trouble:
+            loop = without_updates(calls) if adapter.step_updates else calls
+            found.append(last := _measure(port, offers, adapter(set_up), loop))
+            if last.leak or last.trial.reply.trouble:
                 break
     else:
         last = max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))
@@ -70,7 +70,7 @@ def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops
             unit: [change / times for change in changes[memory.WINDOWS // 2 :]]
             for unit, changes in _changes(trial).items()
         }
-        if trial.run.trouble:
+        if trial.reply.trouble:
             return Memory(trial)
         left = max(rates.pop(LEFT_TO_SCOPE, [0]))
         if not any(_may_grow(unit, seen) for unit, seen in rates.items()):
@@ -96,7 +96,7 @@ def _grows_steadily(unit: str, rates: Sequence[float]) -> bool:
 
 def _by_call(port: Subject, set_up: ops.Program, loop: ops.Program, unit: str) -> dict[str, float]:
     named = list(memory.named(loop)) * 8
-    counted = [op for call, name in named for op in (call, *[ops.CountMemory()] * bool(name))]
+    counted = [op for call, name in named for op in (call, *([ops.CountMemory()] if name else []))]
     trial = _run(port, [*set_up, ops.CountMemory(), *loop * 2, ops.CountMemory(), *counted])
     changes, names = defaultdict(list), (name for _, name in named if name)
     for name, change in zip(names, _changes(trial).get(unit, [])[1:], strict=False):
@@ -121,14 +121,14 @@ def _as_offered(loop: memory.Loop, offers: Set[Feature]) -> memory.Loop:
 
 
 def _run(port: Subject, program: ops.Program) -> Trial:
-    return Trial(program, [], port.run([program])[0])
+    return Trial(program, [], port.run([program])[0], set())
 
 
 def _changes(trial: Trial) -> dict[str, list[int]]:
-    """From each count to the next."""
-    answered = zip(trial.program, trial.run.observations, strict=False)
+    """Returns how each unit changes from one count to the next."""
+    answered = zip(trial.program, trial.reply.observations, strict=False)
     counts = [seen.memory for op, seen in answered if isinstance(op, ops.CountMemory)]
     units = [unit for first in counts[:1] for unit in first if all(unit in c for c in counts)]
-    if not units and not trial.run.trouble:
-        trial.run.trouble = "offers memory, but does not always count the same things"
+    if not units and not trial.reply.trouble:
+        trial.reply.trouble = "offers memory, but does not always count the same things"
     return {unit: [b[unit] - a[unit] for a, b in pairwise(counts)] for unit in units}

@@ -1,6 +1,5 @@
-"""Runs the cases and the searches, and keeps what is needed to judge them."""
+"""Runs the cases and the searches, and keeps what is needed to grade them."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -8,126 +7,94 @@ from itertools import chain
 
 from parity_tests.cases import Case
 from parity_tests.cases.memory import NO_LEAK
-from parity_tests.cases.situation import Situation
-from parity_tests.ports.explain.sighting import Sighting, sightings_in
-from parity_tests.ports.explain.symptoms import Symptom, fresh_differences
-from parity_tests.ports.plan.scope import Scope
+from parity_tests.ports.plan.plan import Plan
+from parity_tests.ports.plan.topics import topics
 from parity_tests.ports.run import leaks
-from parity_tests.ports.run.comparison import Comparison, Difference
-from parity_tests.ports.run.lockstep import Lockstep, Trial
-from parity_tests.ports.run.workers import Lanes
-from parity_tests.ports.search.parts import Part, drawing
-from parity_tests.ports.subjects.subject import Subject
-
-Likeness = tuple[Symptom, Situation]  # of sightings that are not shrunk yet
-SAMPLES = 2  # of each likeness: each costs a shrink, and a fault can show in most programs
+from parity_tests.ports.run.trial import Trial
+from parity_tests.ports.run.workers import Worker
+from parity_tests.ports.search.parts import Part
+from parity_tests.protocol import ops
+from parity_tests.protocol.world import repaired
 
 
 @dataclass(frozen=True)
-class CaseEvidence:
-    trial: Trial
-    differences: list[Difference]
-    sightings: list[Sighting]
+class SearchResult:
+    compared: int
+    seconds: float
+    right: list[ops.Program]
+    faulty: list[Trial]  # those in which the port differs or breaks down
+
+
+@dataclass
+class Results:
+    """These are the results of one port, by the name of each case and part."""
+
+    cases: dict[str, Trial] = field(default_factory=dict)
+    searches: dict[str, SearchResult] = field(default_factory=dict)
     memory: leaks.Memory | None = None
 
 
-@dataclass
-class SearchEvidence:
-    seconds: float
-    compared: int = 0
-    differing: int = 0  # programs
-    samples: dict[Likeness, list[Sighting]] = field(default_factory=dict)
-    breakdowns: dict[str, Trial] = field(default_factory=dict)
+def run_all(
+    workers: Sequence[Worker], plan: Plan, cases: Sequence[Case], parts: Sequence[Part]
+) -> list[Results]:
+    results = [Results() for _ in workers[0].ports]
+
+    def work(number: int) -> None:
+        worker, share = workers[number], slice(number, None, len(workers))
+        if NO_LEAK in cases[share]:  # first, while a port that leaks has little to count
+            for of_port, port in zip(results, worker.ports, strict=True):
+                of_port.memory = leaks.measure(port, plan.offers, plan.adapter)
+        drawn = (_programs(part, plan, worker) for part in parts[share])
+        batches = chain([[case.program for case in cases[share]]], drawn)
+        ran = _one_ahead((worker.run(batch, plan.offers) for batch in batches), worker.threads)
+        for of_port, trials in zip(results, next(ran), strict=True):
+            of_port.cases |= zip((case.name for case in cases[share]), trials, strict=True)
+        for part, of_each_port in zip(parts[share], ran, strict=True):
+            for of_port, trials in zip(results, of_each_port, strict=True):
+                of_port.searches[part.name] = _summed_up(trials)
+
+    others = workers[0].threads.map(work, range(1, len(workers)))
+    work(0)  # on this thread, for Ctrl-C
+    list(others)
+    return results
 
 
-@dataclass
-class Evidence:
-    """About one port, by the name of each case and part."""
-
-    port: Subject
-    cases: dict[str, CaseEvidence] = field(default_factory=dict)
-    searches: dict[str, SearchEvidence] = field(default_factory=dict)
-
-
-def gather(
-    lanes: Lanes, scope: Scope, cases: Sequence[Case], parts: Sequence[Part]
-) -> list[Evidence]:
-    cases = [case for case in cases if not scope.why_left_out(case)]
-    parts = [part for part in parts if not scope.why_left_out(part)]
-    comparison = Comparison(scope.offers)
-    gathered = [Evidence(port) for port in lanes.first.ports]
-
-    def work(lockstep: Lockstep, share: slice) -> None:
-        with drawing(parts[share], scope.offers, lanes.cache) as drawn:
-            # First, while a port that leaks has little to count.
-            measured = lockstep.ports if NO_LEAK in cases[share] else []
-            memories = [leaks.measure(port, scope.offers, scope.fit) for port in measured]
-            searched = (lockstep.clear_of(p, scope.left_out.keys(), scope.fit) for p in drawn)
-            batches = chain([[case.program for case in cases[share]]], searched)
-            ran = _one_ahead(map(lockstep.run, batches), lanes.threads)
-            for evidence, trials in zip(gathered, next(ran), strict=True):
-                for case, trial in zip(cases[share], trials, strict=True):
-                    evidence.cases[case.name] = _examined(trial, comparison)
-            for evidence, memory in zip(gathered, memories, strict=False):
-                evidence.cases[NO_LEAK.name] = _with_memory(evidence.cases[NO_LEAK.name], memory)
-            for part, of_each_port in zip(parts[share], ran, strict=True):
-                for evidence, trials in zip(gathered, of_each_port, strict=True):
-                    evidence.searches[part.name] = _sampled(trials, comparison)
-
-    lanes.spread(work)
-    return gathered
-
-
-def seconds_by_name(gathered: Sequence[Evidence]) -> dict[str, float]:
-    """The ports run side by side, so a case or a search takes as long as its slowest."""
-    seconds: dict[str, float] = defaultdict(float)
-    for evidence in gathered:
-        for name, case in evidence.cases.items():
-            seconds[name] = max(seconds[name], (case.memory or case.trial.run).seconds)
-        for name, search in evidence.searches.items():
-            seconds[name] = max(seconds[name], search.seconds)
-    return seconds
+def _programs(part: Part, plan: Plan, worker: Worker) -> list[ops.Program]:
+    """Takes out the ops of avoided topics. That changes the others, so it needs a few passes."""
+    clear: list[ops.Program] = []
+    question = part, sorted(plan.offers)
+    drawn = worker.oracle.remembered(
+        question, list[ops.Program], lambda: part.programs(plan.offers)
+    )
+    programs = list(map(plan.adapter, drawn))
+    for passes_left in (2, 1, 0) if plan.avoided else ():
+        answered, programs = zip(programs, worker.oracle.recall(programs), strict=True), []
+        for program, expected in answered:
+            hit = [not here.isdisjoint(plan.avoided) for here in topics(program, expected)]
+            if not any(hit):
+                clear.append(program)
+            elif passes_left:
+                kept = (op for op, is_hit in zip(program, hit, strict=True) if not is_hit)
+                programs.append(plan.adapter(repaired(kept)))
+            else:
+                clear.append(program[: hit.index(True)])
+    return [program for program in (*clear, *programs) if program]
 
 
 def _one_ahead(
     batches: Iterator[list[list[Trial]]], threads: Executor
 ) -> Iterator[list[list[Trial]]]:
-    """The ports work on the next batch while this one is looked at."""
+    """Lets the ports work on the next batch while this one is compared."""
     coming = threads.submit(next, batches, None)
     while batch := coming.result():
         coming = threads.submit(next, batches, None)
         yield batch
 
 
-def _examined(trial: Trial, comparison: Comparison) -> CaseEvidence:
-    differences = comparison.differences(trial)
-    fresh, _ = fresh_differences(trial, differences)
-    return CaseEvidence(trial, differences, list(sightings_in(trial, fresh)))
-
-
-def _with_memory(seen: CaseEvidence, memory: leaks.Memory) -> CaseEvidence:
-    """A leak is a difference too, so that it can be pinned."""
-    leak = [Difference(0, "leak", None, memory.leak.as_pinned())] if memory.leak else []
-    trial = memory.trial if memory.trial.run.trouble else seen.trial
-    return CaseEvidence(trial, [*seen.differences, *leak], seen.sightings, memory)
-
-
-def _sampled(trials: Sequence[Trial], comparison: Comparison) -> SearchEvidence:
-    found = SearchEvidence(sum(trial.run.seconds for trial in trials))
-    for trial in trials:
-        fresh, blind = fresh_differences(trial, comparison.differences(trial))
-        found.compared += max(0, trial.compared - blind)
-        found.differing += bool(fresh)
-        for sighting in sightings_in(trial, fresh):
-            alike = found.samples.setdefault((sighting.symptom, sighting.cause), [])
-            alike[:] = shortest_few([*alike, sighting])
-        if trial.run.trouble:
-            broken = trial.up_to(len(trial.run.observations))
-            found.breakdowns.setdefault(
-                broken.program[-1].kind if trial.run.was_asked else "", broken
-            )
-    return found
-
-
-def shortest_few(sightings: Sequence[Sighting]) -> list[Sighting]:
-    return sorted(sightings, key=lambda sighting: len(sighting.program))[:SAMPLES]
+def _summed_up(trials: Sequence[Trial]) -> SearchResult:
+    return SearchResult(
+        sum(trial.compared for trial in trials),
+        sum(trial.reply.seconds for trial in trials),
+        [trial.program for trial in trials if not trial.differences and not trial.reply.trouble],
+        [trial for trial in trials if trial.differences or trial.reply.trouble],
+    )

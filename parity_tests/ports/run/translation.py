@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from parity_tests.cases.situation import UPDATES, Situation
-from parity_tests.ports.situations import situations
+from parity_tests.ports.plan.topics import overflows
 from parity_tests.ports.subjects.oracle import Answers
-from parity_tests.ports.subjects.subject import Run, Subject
+from parity_tests.ports.subjects.subject import Reply, Subject
 from parity_tests.protocol import ops
 from parity_tests.protocol.answers import Greeting, Observation
 from parity_tests.protocol.features import Feature, Lack
+from parity_tests.protocol.world import is_accepted
 from python_ref.state.floats import float32
 
 Requests = list[ops.Request | None]  # one for each op; None if the port is not asked
@@ -23,47 +23,47 @@ _ANSWERED = ("scale", "rejected", "message", "unreadable", "autocast", "output",
 
 def run_translated(
     port: Subject, said: Greeting, programs: Sequence[ops.Program], expected: Callable[[], Answers]
-) -> list[Run]:
+) -> list[Reply]:
     if said.is_schedule:
         asked = list(map(_for_a_schedule, programs, expected()))
-        runs = port.run([list(filter(None, requests)) for requests in asked])
-        return list(map(_from_a_schedule, runs, asked, expected()))
+        replies = port.run([list(filter(None, requests)) for requests in asked])
+        return list(map(_from_a_schedule, replies, asked, expected()))
     if Lack.UPDATE in said.lacks:
-        runs = port.run(list(map(without_updates, programs)))
-        for run, program, wanted in zip(runs, programs, expected(), strict=False):
-            run.observations = list(_split(run.observations, program, wanted))
-        return runs
+        replies = port.run(list(map(without_updates, programs)))
+        for reply, program, wanted in zip(replies, programs, expected(), strict=False):
+            reply.observations = list(_split(reply.observations, program, wanted))
+        return replies
     return port.run(programs)
 
 
 def _for_a_schedule(program: ops.Program, expected: list[Observation]) -> Requests:
     """It is told of each update that the oracle makes, and of none of the misuse."""
 
-    def request(op: ops.Op, here: set[Situation]) -> ops.Request | None:
+    def request(op: ops.Op, want: Observation, found_inf: bool | None) -> ops.Request | None:
         if isinstance(op, ops.NewScaler):
-            return None if Situation.BAD_FACTOR in here else op
-        if isinstance(op, ops.Update) and here & UPDATES:
-            return ops.Advance(Situation.BACKOFF in here)
+            return op if is_accepted(op) and not want.rejected else None
+        if isinstance(op, ops.Update) and found_inf is not None:
+            return ops.Advance(found_inf)
         return None if Feature.SCALER in ops.needs(op) else op
 
-    return list(map(request, program, situations(program, expected)))
+    return list(map(request, program, expected, overflows(program, expected)))
 
 
-def _from_a_schedule(run: Run, asked: Requests, expected: list[Observation]) -> Run:
-    answers, run.observations = iter(run.observations), []
+def _from_a_schedule(reply: Reply, asked: Requests, expected: list[Observation]) -> Reply:
+    answers, reply.observations = iter(reply.observations), []
     for request, want in zip(asked, expected, strict=False):
         if request is None:
-            run.observations.append(want)
-            run.not_sent += 1
+            reply.observations.append(want)
+            reply.not_sent += 1
         elif got := next(answers, None):
             seen = replace(want, **{field: getattr(got, field) for field in _ANSWERED})
             # A scaler rounds its scale at the first loss, which a schedule is never shown.
             if not isinstance(request, ops.Advance) and _round_alike(want.scale, got.scale):
                 seen = replace(seen, scale=want.scale)
-            run.observations.append(seen)
+            reply.observations.append(seen)
         else:
             break
-    return run
+    return reply
 
 
 def _round_alike(one: float | None, other: float | None) -> bool:

@@ -1,50 +1,80 @@
-"""One check's child processes, from their start to their certain end."""
+"""A worker has one process for the oracle and one for each port, and runs programs on them all."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence, Set
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 
-from parity_tests.ports.run.lockstep import Lockstep
-from parity_tests.ports.subjects.oracle import Oracle
+from parity_tests.ports.run.translation import run_translated
+from parity_tests.ports.run.trial import Trial
+from parity_tests.ports.subjects.oracle import Answers, Oracle
 from parity_tests.ports.subjects.port import Port, children_of
+from parity_tests.ports.subjects.subject import Subject
 from parity_tests.processes import launches
-from parity_tests.processes.cache import Cache
 from parity_tests.processes.child import interrupted_by_termination
+from parity_tests.protocol import ops
+from parity_tests.protocol.answers import Observation
+from parity_tests.protocol.features import Feature
 
 
-@dataclass(frozen=True)
-class Lanes:
-    """Each lane has its own oracle and ports."""
+class Worker:
+    """It serves one check, in which a port is not asked again what it has broken down on."""
 
-    all: list[Lockstep]
-    cache: Cache
-    threads: Executor
+    def __init__(self, oracle: Oracle, ports: Sequence[Subject], threads: Executor) -> None:
+        self.oracle, self.ports, self.threads = oracle, ports, threads
+        self.greetings = {port: port.greet() for port in ports}
+        self._breakdowns: dict[Subject, list[Trial]] = {port: [] for port in ports}
 
-    @property
-    def first(self) -> Lockstep:
-        return self.all[0]
+    def run(self, programs: Sequence[ops.Program], offers: Set[Feature]) -> list[list[Trial]]:
+        """Returns the trials of each port."""
+        expected = self.threads.submit(self.oracle.recall, programs)
+        runs = [self.threads.submit(self._run, p, programs, expected, offers) for p in self.ports]
+        return [trials.result() for trials in runs]
 
-    def spread(self, work: Callable[[Lockstep, slice], None]) -> None:
-        """Each lane takes its share of any list. The first stays on this thread, for Ctrl-C."""
-        shares = [slice(lane, None, len(self.all)) for lane in range(len(self.all))]
-        others = self.threads.map(work, self.all[1:], shares[1:])
-        work(self.first, shares[0])
-        list(others)
+    def try_out(
+        self, port: Subject, programs: Sequence[ops.Program], offers: Set[Feature]
+    ) -> list[Trial]:
+        """Runs programs that are not worth keeping in the cache."""
+        return self._run(port, programs, self.threads.submit(self.oracle.ask, programs), offers)
+
+    def _run(
+        self,
+        port: Subject,
+        programs: Sequence[ops.Program],
+        expected: Future[Answers],
+        offers: Set[Feature],
+    ) -> list[Trial]:
+        """Carries on past a breakdown, and stops each program where it would bring that again."""
+        broken, trials = self._breakdowns[port], list[Trial]()
+        while rest := range(len(trials), len(programs)):
+            stops = [
+                _first_like(broken, programs[i], expected.result()[i]) if broken else None
+                for i in rest
+            ]
+            batch = [programs[i][: stop and stop[0]] for i, stop in zip(rest, stops, strict=True)]
+            replies = run_translated(
+                port, self.greetings[port], batch, lambda: expected.result()[rest.start :]
+            )
+            for i, stop, reply in zip(rest, stops, replies, strict=False):
+                trials.append(trial := Trial(programs[i], expected.result()[i], reply, offers))
+                if reply.trouble and reply.was_asked:
+                    broken.append(trial.up_to(len(reply.observations)))
+                elif stop and reply.was_asked:
+                    reply.trouble, reply.tail = stop[1].reply.trouble, stop[1].reply.tail
+        return trials
 
 
 @contextmanager
-def open_lanes(
+def start_workers(
     port: Port, oracle: Port, device: str, timeout: float, count: int
-) -> Iterator[Lanes]:
+) -> Iterator[list[Worker]]:
     launches.require_device(device)
     with ExitStack() as stack:
         stack.enter_context(interrupted_by_termination())
         children = children_of(stack.enter_context(port))
         threads = stack.enter_context(ThreadPoolExecutor(5 * count))
-        ports = [children.subjects(port, device, f"port {lane}") for lane in range(count)]
-        oracles = [children.subjects(oracle, device, f"oracle {lane}")[0] for lane in range(count)]
-        everyone = [*oracles, *(subject for lane in ports for subject in lane)]
+        ports = [children.subjects(port, device, f"port {n}") for n in range(count)]
+        oracles = [children.subjects(oracle, device, f"oracle {n}")[0] for n in range(count)]
+        everyone = [*oracles, *(subject for of_one in ports for subject in of_one)]
         try:
             for subject in everyone:
                 subject.begin(timeout)
@@ -54,8 +84,7 @@ def open_lanes(
             greeted = threads.map(lambda subject: Oracle(subject, cache), oracles)
             for subject in ports[0]:  # before the oracle, so that the port's error comes at once
                 subject.greet()
-            lanes = [Lockstep(*lane, threads) for lane in zip(greeted, ports, strict=True)]
-            yield Lanes(lanes, cache, threads)
+            yield [Worker(*subjects, threads) for subjects in zip(greeted, ports, strict=True)]
         except BaseException:
             # End the children, wait for the threads that read them, and only then close the pipes.
             for subject in everyone:
@@ -63,3 +92,21 @@ def open_lanes(
             threads.shutdown(cancel_futures=True)
             children.close()
             raise
+
+
+def _first_like(
+    breakdowns: list[Trial], program: ops.Program, expected: list[Observation]
+) -> tuple[int, Trial] | None:
+    """Finds the same kind of op, with the same outcome in the oracle, after the same features."""
+    fatal = [(trial, ops.needs_of(trial.program)) for trial in breakdowns]
+    used: set[Feature] = set()
+    for index, (op, answer) in enumerate(zip(program, expected, strict=False)):
+        used |= ops.needs(op)
+        for trial, needs in fatal:
+            is_alike = (op.kind, answer.rejected) == (
+                trial.program[-1].kind,
+                trial.expected[-1].rejected,
+            )
+            if is_alike and needs <= used:
+                return index, trial
+    return None

@@ -1,107 +1,100 @@
-"""The values that the machines draw. Default settings hide faults, so edges are the rule here."""
+"""These are the values of random programs. Default settings hide faults, so edges are the rule."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Any, get_args
-
-from hypothesis import strategies as st
+from random import Random
+from typing import Any, Literal, TypeVar, get_args
 
 from parity_tests.protocol import ops
 from python_ref.state.floats import FLOAT32_MAX
 
+T = TypeVar("T")
 INF, NAN = math.inf, math.nan
 
-
-def one_in(times: int) -> st.SearchStrategy[bool]:
-    return st.sampled_from([*[False] * (times - 1), True])
-
-
-def _mostly(common: st.SearchStrategy[float], rare: list[float]) -> st.SearchStrategy[float]:
-    # Degenerate values are rare because a scaler never recovers from them.
-    return one_in(8).flatmap(lambda is_rare: st.sampled_from(rare) if is_rare else common)
-
-
-def _favouring(names: object, favourites: list[str | None]) -> st.SearchStrategy[Any]:
-    return st.sampled_from([*favourites, *get_args(names)])
-
-
-powers_of_two = st.integers(-149, 127).map(lambda exponent: 2.0**exponent)
-scales = _mostly(
-    st.sampled_from([4.0, 1.0, 2.0, 3.0, 0.5, 0.1, 1000.0, 2049.0, 65536.0, 2.0**24, 1e10])
-    | st.sampled_from([2.0**127, 2.0**126, FLOAT32_MAX, 2.0**-126, 2.0**-127, 2.0**-128, 1e-45])
-    | powers_of_two
-    | st.floats(1e-3, 1e6),
-    rare=[0.0, -0.0, -4.0, -3.0, INF, -INF, NAN, 1e-50],
-)
-model_scales = st.sampled_from([65536.0, 32768.0, 2.0**20, 1024.0, 1000.0, 3.0, 1.0])
-growth_factors = _mostly(
-    st.sampled_from([2.0, 1.1, 4.0, 1.5, 3.0, 1.0000001, 1 + 2**-40, 1e10]) | st.floats(1.01, 10),
-    rare=[1.0, 0.5, 0.0, -2.0, INF, NAN, 1e300],
-)
-backoff_factors = _mostly(
-    st.sampled_from([0.5, 0.3, 0.9, 0.25, 0.75, 0.9999999, 1 - 2**-40, 1e-10])
-    | st.floats(0.01, 0.99),
-    rare=[1.0, 4.0, 0.0, -0.5, -INF, NAN, 1e-300],
-)
-intervals = st.sampled_from([1, 2, 3, 4, 1, 2, 3, 5, 9, 33, 2000, 70_000, 2**31 - 1, 0, -1])
-trackers = st.sampled_from([0, 1, 2, 3, 4, 8, 32, 1998, 1999, 69_999, 2**24 + 1, -1, -2])
-run_lengths = st.sampled_from([1, 2, 3, 1, 2, 3, 4, 5, 2, 3, 4, 6, 9, 12, 1, 2, 3, 40])
-# Chooses among whatever exists at the time, modulo how many there are.
-choices = st.integers(0, 71)
-
-shapes = st.sampled_from(
-    [(1,), (2,), (3,), (), (0,), (2, 3), (3, 1), (2, 2, 2), (7,), (8,), (17,), (33,), (70,)]
-)
-parameter_dtypes = _favouring(ops.ParameterDtype, ["float32", "float32", "float64", "bfloat16"] * 2)
-loss_dtypes: st.SearchStrategy[ops.Dtype] = st.sampled_from(
-    ["float32", "float16", "bfloat16", "float64", "int64"]
-)
-layouts: st.SearchStrategy[ops.Layout] = st.sampled_from(get_args(ops.Layout))
-region_dtypes = _favouring(ops.Dtype, [None, "float16", "bfloat16"] * 4)
-devices: st.SearchStrategy[ops.Device] = st.sampled_from(["cpu", "cpu", "cpu", "cuda"])
-operators = _favouring(ops.Operator, ["matmul"] * 10)
-cache_flags = st.sampled_from([None, None, None, True, False])
+_USUAL_SCALES = [4.0, 1.0, 2.0, 3.0, 0.5, 0.1, 1000.0, 2049.0, 65536.0, 2.0**24, 1e10]
+_EXTREME_SCALES = [2.0**127, 2.0**126, FLOAT32_MAX, 2.0**-126, 2.0**-127, 2.0**-128, 1e-45]
+_INTERVALS = [1, 2, 3, 4, 1, 2, 3, 5, 9, 33, 2000, 70_000, 2**31 - 1, 0, -1]
+_TRACKERS = [0, 1, 2, 3, 4, 8, 32, 1998, 1999, 69_999, 2**24 + 1, -1, -2]
+_RUN_LENGTHS = [1, 2, 3, 1, 2, 3, 4, 5, 2, 3, 4, 6, 9, 12, 1, 2, 3, 40]
+_SHAPES = [(1,), (2,), (3,), (), (0,), (2, 3), (3, 1), (2, 2, 2), (7,), (8,), (17,), (33,), (70,)]
+_DTYPES: Sequence[ops.Dtype] = get_args(ops.Dtype)
+_PARAMETER_DTYPES: Sequence[Any] = [*["float32"] * 5, *["float64", "bfloat16"] * 2, "float16"]
+_PATTERNS = [
+    (1.0,), (0.25, -0.5), (0.1, -0.7, 1.3, 5.0, -11.0), (1 / 3, 7.0, 1e-3), (1e-3, -1e-5),
+    (0.0,), (-0.0, 1.0), (3e38,), (1e30, -2e25), (1e-30, 1e-42), (1000.0, 60000.0),
+]  # fmt: skip
+_ODD_VALUES = [*[INF, -INF, NAN] * 2, FLOAT32_MAX, -3e38, 1e300, 1e-45, -0.0, 70000.0]
 
 
-@dataclass(frozen=True)
-class Ending:
-    """How an iteration steps its optimizers."""
+class Dice(Random):
+    def pick(self, *options: T) -> T:
+        return self.choice(options)
 
-    last_optimizer_first: bool
-    unscales_first: bool
+    def one_in(self, times: int) -> bool:
+        return self.randrange(times) == 0
 
+    # Degenerate scales and factors are rare, because a scaler never recovers from them.
 
-endings = st.sampled_from(
-    [Ending(order, unscales) for unscales in (False, False, True) for order in (False, True)]
-)
+    def scale(self) -> float:
+        if self.one_in(8):
+            return self.pick(0.0, -0.0, -4.0, -3.0, INF, -INF, NAN, 1e-50)
+        drawn = [math.ldexp(1, self.randint(-149, 127)), self.uniform(1e-3, 1e6)]
+        return self.choice(self.pick(_USUAL_SCALES, _USUAL_SCALES, _EXTREME_SCALES, drawn))
 
+    def growth_factor(self) -> float:
+        if self.one_in(8):
+            return self.pick(1.0, 0.5, 0.0, -2.0, INF, NAN, 1e300)
+        usual = self.pick(2.0, 2.0, 1.1, 4.0, 1.5, 3.0, 1.0000001, 1 + 2**-40, 1e10)
+        return self.uniform(1.01, 10) if self.one_in(3) else usual
 
-@dataclass(frozen=True)
-class Gradients:
-    """Values for tensors of any size: a repeating pattern, with one odd value somewhere."""
+    def backoff_factor(self) -> float:
+        if self.one_in(8):
+            return self.pick(1.0, 4.0, 0.0, -0.5, -INF, NAN, 1e-300)
+        usual = self.pick(0.5, 0.5, 0.3, 0.9, 0.25, 0.75, 0.9999999, 1 - 2**-40, 1e-10)
+        return self.uniform(0.01, 0.99) if self.one_in(3) else usual
 
-    pattern: tuple[float, ...]
-    odd: float | None
-    position: int
+    def interval(self) -> int:
+        return self.choice(_INTERVALS)
 
-    def of_sizes(self, sizes: list[int]) -> list[list[float]]:
-        stream = cycle(self.pattern)
+    def run_length(self) -> int:
+        return self.choice(_RUN_LENGTHS)
+
+    def scaler(self) -> ops.NewScaler:
+        return ops.NewScaler(*self._settings(), enabled=not self.one_in(16))
+
+    def load(self) -> ops.Load:
+        return ops.Load(*self._settings(), self.choice(_TRACKERS), extra_key=self.one_in(4))
+
+    def optimizer(self, name: str = ops.OPTIMIZER) -> ops.NewOptimizer:
+        return ops.NewOptimizer(name, self.one_in(3), self.one_in(4), 0 if self.one_in(12) else 1)
+
+    def parameter(self, name: str) -> ops.AddParameters:
+        dtype = self.choice(_PARAMETER_DTYPES)
+        place = self.choice("aaabbc"), self.randint(0, 2)
+        return ops.AddParameters([name], *place, dtype, self.choice(_SHAPES), self.one_in(9))
+
+    def gradients(self, *sizes: int, is_plain: bool = False) -> list[list[float]]:
+        """Returns tensors with a repeating pattern, and often with one odd value somewhere."""
+        stream = cycle((0.25, -0.5) if is_plain else self.choice(_PATTERNS))
         tensors = [list(islice(stream, size)) for size in sizes]
-        filled = [tensor for tensor in tensors if tensor]
-        if self.odd is not None and filled:
-            tensor = filled[self.position % len(filled)]
-            tensor[-1 - self.position // len(filled) % len(tensor)] = self.odd
+        if any(sizes) and not is_plain and self.one_in(2):
+            tensor = self.choice([tensor for tensor in tensors if tensor])
+            tensor[self.pick(-1, self.randrange(len(tensor)))] = self.choice(_ODD_VALUES)
         return tensors
 
+    def device(self) -> ops.Device:
+        return "cuda" if self.one_in(4) else "cpu"
 
-_patterns = st.sampled_from(
-    [
-        (1.0,), (0.25, -0.5), (0.1, -0.7, 1.3, 5.0, -11.0), (1 / 3, 7.0, 1e-3), (1e-3, -1e-5),
-        (0.0,), (-0.0, 1.0), (3e38,), (1e30, -2e25), (1e-30, 1e-42), (1000.0, 60000.0),
-    ]
-)  # fmt: skip
-_odd_values = st.sampled_from(
-    [*[None] * 9, *[INF, -INF, NAN] * 2, FLOAT32_MAX, -3e38, 1e300, 1e-45, -0.0, 70000.0]
-)
-gradients = st.builds(Gradients, _patterns, _odd_values, choices)
+    def low_precision(self) -> Literal["float16", "bfloat16"]:
+        return "float16" if self.one_in(2) else "bfloat16"
+
+    def cache_flag(self) -> bool | None:
+        return self.pick(None, None, None, True, False)
+
+    def entry(self) -> ops.Enter:
+        dtype = self.pick(None, self.low_precision(), self.low_precision(), self.choice(_DTYPES))
+        return ops.Enter(self.device(), dtype, not self.one_in(4), self.cache_flag())
+
+    def _settings(self) -> tuple[float, float, float, int]:
+        return self.scale(), self.growth_factor(), self.backoff_factor(), self.interval()

@@ -1,4 +1,4 @@
-"""The subject that the others are held to."""
+"""The oracle is the subject that the others are held to."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -23,22 +23,23 @@ class Oracle:
         self.subject = subject
         # The fingerprint knows nothing of a user's code, or of a GPU and its driver.
         self._cache = cache if subject.launch.is_ours and subject.launch.device == "cpu" else None
-        self.greeting = self._remembered("hello", Greeting, subject.greet)
+        self.greeting = self.remembered("hello", Greeting, subject.greet)
 
     def ask(self, programs: Sequence[ops.Program]) -> Answers:
-        runs = self.subject.run(programs) if programs else []
-        if runs and runs[-1].trouble:
+        replies = self.subject.run(programs) if programs else []
+        if replies and replies[-1].trouble:
             raise CouldNotRun(
-                f"{self.greeting.name} itself {runs[-1].trouble}. "
-                f"Check its installation, and run again.{describe_tail(runs[-1].tail)}"
+                f"{self.greeting.name} itself {replies[-1].trouble}. "
+                f"Check its installation, and run again.{describe_tail(replies[-1].tail)}"
             )
-        return [run.observations for run in runs]
+        return [reply.observations for reply in replies]
 
     def recall(self, programs: Sequence[ops.Program]) -> Answers:
-        """For programs that the next check will ask again."""
-        return self._remembered(programs, Answers, lambda: self.ask(programs))
+        """Asks about programs that the next check will ask about again."""
+        return self.remembered(programs, Answers, lambda: self.ask(programs))
 
-    def _remembered(self, question: object, kind: Any, ask: Callable[[], T]) -> T:
+    def remembered(self, question: object, kind: Any, ask: Callable[[], T]) -> T:
+        """Returns what `ask` returns, which must depend only on the question and on our code."""
         if self._cache is None:
             return ask()
         key = msgspec.msgpack.encode([self.subject.launch.command, question])

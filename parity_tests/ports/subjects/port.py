@@ -1,4 +1,4 @@
-"""A port as a user names it, and the child processes that serve its checks."""
+"""A user names a port in one of three ways, and child processes then serve its checks."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ from python_ref.state.schedules import Torch
 
 
 class Port:
-    """An implementation to check. Make one with `python`, `java` or `command`.
+    """This is an implementation to check. Make one with `python`, `java` or `command`.
 
     A check starts its child processes and ends them. Inside `with port:` they stay for the next
     check, the oracle's too.
@@ -27,18 +27,18 @@ class Port:
 
     @classmethod
     def python(cls, module: str) -> Self:
-        """A module with a torch-shaped `GradScaler`, `autocast` or both, by its name."""
+        """Names a module that has a `GradScaler`, an `autocast` or both, shaped like torch's."""
         launch = commands.python_port(module)
         return cls(lambda device: launch)
 
     @classmethod
     def java(cls, class_name: str, classpath: str | PathLike[str] | None = None) -> Self:
-        """A class that implements `AmpPort`. Our jars are appended to the classpath."""
+        """Names a class that implements `AmpPort`. Our jars are appended to the classpath."""
         return cls(lambda device: commands.java_port(class_name, str(classpath or ""), device))
 
     @classmethod
     def command(cls, command: str) -> Self:
-        """A program that speaks the protocol, with its arguments, quoted as for a shell."""
+        """Names a program that speaks the protocol, with its arguments, quoted as for a shell."""
         launch = commands.command_port(command)
         return cls(lambda device: launch)
 
@@ -61,7 +61,7 @@ def bundled(guards: Torch) -> Port:
 
 
 class Children:
-    """What serves one port's checks."""
+    """These are the processes that serve one port's checks."""
 
     def __init__(self) -> None:
         self._subjects: dict[tuple[Launch, str], Subject] = {}

@@ -1,4 +1,4 @@
-"""One implementation, behind the protocol."""
+"""A subject is one implementation, behind the protocol."""
 
 import time
 from collections.abc import Sequence
@@ -33,8 +33,8 @@ class Launch:
 
 
 @dataclass
-class Run:
-    """One program's observations. With trouble, they stop short of the op that met it."""
+class Reply:
+    """These are the answers to one program. With trouble, they stop short of the op that met it."""
 
     observations: list[Observation] = field(default_factory=list)
     trouble: str | None = None
@@ -79,16 +79,16 @@ class Subject:
             self._greeting = self._accepted(msgspec.structs.replace(said, name=name))
         return self._greeting
 
-    def run(self, programs: Sequence[Sequence[ops.Request]]) -> list[Run]:
+    def run(self, programs: Sequence[Sequence[ops.Request]]) -> list[Reply]:
         """Runs them in one batch, up to and including the first that meets trouble."""
         if self._restarts_left < 0:
             given_up = "broke down too often, and was given up on"
-            return [Run(trouble=given_up, was_asked=False) for _ in programs]
+            return [Reply(trouble=given_up, was_asked=False) for _ in programs]
         try:
             self.greet()
         except CouldNotRun as error:
             self._restarts_left = -1
-            return [Run(trouble="could not be started", tail=str(error))]
+            return [Reply(trouble="could not be started", tail=str(error))]
         child, number = self.start(), self._sent
         for program in programs:
             for request in (ops.Reset(), *program):
@@ -96,23 +96,23 @@ class Subject:
                 child.send(wire.line(self._sent, request))
             child.flush()  # so that it can begin
         answers = child.answers(self._patience, self._sent - number)
-        runs: list[Run] = []
+        replies: list[Reply] = []
         for program in programs:
-            runs.append(run := Run())
+            replies.append(reply := Reply())
             start = time.monotonic()
             try:
                 _read(next(answers), number := number + 1, _observation)
                 for _ in program:
                     number += 1
-                    run.observations.append(_read(next(answers), number, _observation))
+                    reply.observations.append(_read(next(answers), number, _observation))
             except Trouble as trouble:
-                run.trouble, run.tail = str(trouble), child.tail
+                reply.trouble, reply.tail = str(trouble), child.tail
                 self._restarts_left -= 1 if trouble.crashed else _COST_OF_A_HANG
                 self.close()
                 break
             finally:
-                run.seconds = time.monotonic() - start
-        return runs
+                reply.seconds = time.monotonic() - start
+        return replies
 
     def kill(self) -> None:
         """Safe from any thread. The subject is not started again in this check."""

@@ -23,6 +23,12 @@ def _scaler(name, **overrides):
     return in_scaler(name, None, **overrides)
 
 
+def _nan_at_a_rare_backoff(self):
+    return math.nan if self.backoff == 0.9 else max(Scaler.backed_off(self), 1.0)
+
+
+# It has a floor at 1, and no named case has this backoff.
+UNNAMED = _scaler("then NaN at a rare backoff", backed_off=_nan_at_a_rare_backoff)
 # By the fault that is pinned first.
 REGRESSIONS = [
     ("floor at 1", _scaler("then NaN", backed_off=_below_one(math.nan))),

@@ -4,10 +4,10 @@ import os
 from functools import cache
 
 from tests.ports.planted import faithful, guarded, invented, published, ruinous
-from tests.ports.planted.regressions import REGRESSIONS
+from tests.ports.planted.regressions import REGRESSIONS, UNNAMED
 
 FAULTS = {fault.name: fault for fault in published.FAULTS + invented.FAULTS + ruinous.FAULTS}
-_ALL = FAULTS | {change.name: change for _, change in REGRESSIONS}
+_ALL = FAULTS | {change.name: change for _, change in REGRESSIONS} | {UNNAMED.name: UNNAMED}
 _ALL |= {right.name: right for right in [*ruinous.RIGHT, ruinous.DROPS_ARGUMENTS, *guarded.DESIGNS]}
 
 

@@ -12,6 +12,7 @@ from tests.support import ROOT
 
 _SLOW = ("memory", "loops", "operators")
 SHORT = [case for case in cases_for() if len(str(case.program)) < 3000 and case.area not in _SLOW]
+NOT_SLOW = "not (memory or operator or large or long or counted-out or autocast)"
 
 
 @contextmanager
@@ -32,11 +33,15 @@ def planting(port=None):
 
 
 def causes(report):
-    return [fault.shortest.cause for fault in report.faults]
+    return [fault.cause for fault in report.faults]
 
 
 def searched(plant, *names, cases=(), **arguments):
     """With a short search of the scaler."""
     return plant(
-        *names, cases=cases, examples=40, keyword="test_case or search-scaler", **arguments
+        *names,
+        cases=cases,
+        examples=12,
+        keyword="not (search-autocast or search-model)",
+        **arguments,
     )

@@ -1,4 +1,4 @@
-"""Fits programs to the settings that a profile is defined for, and to the calls that a port has."""
+"""Adapts programs to the settings that a profile is defined for, and to a port's calls."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _SMALLEST = 2.0**-149
 
 
 @dataclass(frozen=True)
-class Fit:
+class Adapter:
     """A setting that is outside is replaced, so that the rest of its program still runs."""
 
     bounds: tuple[float, float] | None = None  # with them, all settings are positive and finite
@@ -41,17 +41,17 @@ class Fit:
         )
 
     def __call__(self, program: ops.Program) -> ops.Program:
-        return program if self == Fit() else repaired(self._calls(program))
+        return program if self == Adapter() else repaired(self._calls(program))
 
     def keeps(self, program: ops.Program) -> bool:
         """A program may end at a step, before the update that belongs to it."""
-        return self == Fit() or repr(self(program)[: len(program)]) == repr(program)
+        return self == Adapter() or repr(self(program)[: len(program)]) == repr(program)
 
     def limits(self) -> Iterator[str]:
         if self.bounds:
             lowest, highest = self.bounds
-            scales = f" from {lowest:g}" * (lowest > _SMALLEST)
-            scales += f" up to {highest:g}" * (highest < FLOAT32_MAX)
+            scales = f" from {lowest:g}" if lowest > _SMALLEST else ""
+            scales += f" up to {highest:g}" if highest < FLOAT32_MAX else ""
             yield f"only positive, finite settings{scales and ', and scales'}{scales}"
         if self.factors in ("reciprocal", "2 and 0.5"):
             yield f"only factors that are {self.factors}"
@@ -68,12 +68,12 @@ class Fit:
     def _call(self, op: ops.Op) -> ops.Op:
         match op:
             case ops.NewScaler():
-                fitted = replace(op, init_scale=self._scale(op.init_scale))
+                adapted = replace(op, init_scale=self._scale(op.init_scale))
                 if is_accepted(op) or not self.refuses_as_torch:
-                    fitted = replace(fitted, **self._settings(op))
-                if fitted == ops.NewScaler() and not self.has_defaults:
-                    return replace(fitted, growth_interval=1999)  # so that the settings are passed
-                return fitted
+                    adapted = replace(adapted, **self._settings(op))
+                if adapted == ops.NewScaler() and not self.has_defaults:
+                    return replace(adapted, growth_interval=1999)  # so that the settings are passed
+                return adapted
             case ops.Load():
                 return replace(op, scale=self._scale(op.scale), **self._settings(op))
             case ops.UpdateTo():
@@ -97,7 +97,7 @@ class Fit:
         }
 
     def _scale(self, scale: float) -> float:
-        """One that is outside comes close to the bound, where a port is most likely wrong."""
+        """A scale that is outside comes close to the bound, where a port is most likely wrong."""
         if not self.bounds or self.bounds[0] <= scale <= self.bounds[1]:
             return scale
         lowest, highest = self.bounds

@@ -1,0 +1,219 @@
+"""Turns the failures of one port into the entries of the report."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from parity_tests.cases import Case
+from parity_tests.cases.memory import NO_LEAK
+from parity_tests.errors import CouldNotRun
+from parity_tests.ports.explain.fault import Fault
+from parity_tests.ports.explain.groups import Group, Member, grouped
+from parity_tests.ports.explain.shrink import Shrinker
+from parity_tests.ports.explain.symptoms import Example, examples_in, field_of
+from parity_tests.ports.grade.grading import Grader, digest, pins_of
+from parity_tests.ports.grade.known import FOUND, Entry
+from parity_tests.ports.grade.outcome import Failure, Outcome
+from parity_tests.ports.run.trial import Trial
+from parity_tests.ports.run.workers import Worker
+from parity_tests.ports.subjects.subject import Subject
+from parity_tests.processes.child import describe_tail
+from parity_tests.protocol import notation, ops
+from parity_tests.protocol.notation import text_of, values_in
+from python_ref.state.operators import rules
+
+_REPLAY_FOLDER = ".amp-parity"
+_IN_THE_SEARCH = "these random programs meet the other differences in this list"
+_HARMS = {
+    "parameters": "weights",
+    "buffer": "gradients",
+    "loss_changed": "loss",
+    "dtypes": "output",
+    "state": "saved state",
+    "rejected": "rejection",
+}
+
+
+class Explainer:
+    def __init__(
+        self, grader: Grader, worker: Worker, port: Subject, cases: Sequence[Case]
+    ) -> None:
+        self._grader, self._plan, self._worker, self._port = grader, grader.plan, worker, port
+        self._name, self._oracle = grader.plan.names[port], worker.oracle.greeting.name
+        self._cases = {case.name: case for case in cases}
+        self._shrinker = Shrinker(self._try_out)
+        oracle = worker.oracle.subject.launch
+        device = [] if port.launch.device == "cpu" else ["--device", port.launch.device]
+        self.flags = [*port.launch.flags, *(oracle.flags if oracle.is_ours else ()), *device]
+        self._faults: dict[str, Fault] = {}
+        self._reasons: dict[str, str] = {}  # for the list, by the name of a case
+        self._found: dict[str, Entry] = {}  # for the list, what only the search has shown
+
+    def faults_in(self, outcomes: Sequence[Outcome]) -> list[Fault]:
+        members: list[Member] = []
+        failing = set()
+        for outcome in outcomes:
+            case = self._cases.get(outcome.name)
+            differing = [f.trial for f in outcome.failures if f.kind == "difference"]
+            for failure in outcome.failures:
+                if fault := self._without_shrinking(outcome.name, failure, bool(differing)):
+                    self._add(fault, [outcome.name])
+            if differing:
+                failing.add(outcome.name)
+            elif case and outcome.entry and case.name in self._grader.results.cases:
+                differing = [self._grader.results.cases[case.name]]  # to recognise what is known
+            members += (Member(outcome.name, e, case) for t in differing for e in examples_in(t))
+        for group in grouped(members, self._shrinker) if failing else ():
+            if names := [member.name for member in group.members if member.name in failing]:
+                self._explain_group(group, names)
+        return list(self._faults.values())
+
+    def entries_for(self, outcomes: Sequence[Outcome]) -> dict[str, Entry]:
+        """Returns the list that would make these pass, with a reason for each new entry."""
+        entries = {}
+        for outcome in outcomes:
+            if entry := outcome.entry:
+                case = self._cases.get(outcome.name)
+                plain = f"breaks the rule: {case.rule}" if case and case.rule else _IN_THE_SEARCH
+                reason = entry.reason or self._reasons.get(outcome.name, plain)
+                entries[outcome.name] = replace(entry, reason=reason)
+        return entries | self._found
+
+    def _explain_group(self, group: Group, failing: list[str]) -> None:
+        example, members = group.shortest, {member.case for member in group.members}
+        cases = [case for case in self._cases.values() if case in members]
+        results, listed = self._grader.results.cases, self._grader.known.entries
+        about = group.nearest_case(
+            c for c in cases if c.is_ours and self._plan.tries_the_rule(c, results[c.name].expected)
+        )
+        if cases and self._cases.keys().isdisjoint(failing):
+            trials = (member.example.trial for member in group.members if not member.case)
+            self._add(self._not_pinned(min(trials, key=lambda t: len(t.program))), failing)
+            return
+        fault = self._divergence(example, about)
+        fault.operators = sorted(
+            {name for case in cases for name in _operators(results[case.name])}
+        )
+        self._add(fault, failing)
+        breach = (
+            f"breaks {fault.labelled_rule[0].lower()}{fault.labelled_rule[1:]}" if about else ""
+        )
+        kept = (listed[case.name].reason for case in cases if case.name in listed)
+        reason = next(kept, breach or f"it {fault.deed}")
+        self._reasons = dict.fromkeys((case.name for case in cases), reason) | self._reasons
+        if not cases:
+            entry = Entry(
+                reason, pins_of(example.trial, example.trial.differences), example.program
+            )
+            self._found[f"{FOUND}{fault.cause}-{digest(example.program)[:4]}"] = entry
+
+    def _divergence(self, example: Example, about: Case | None) -> Fault:
+        program, field = example.program, example.symptom.field
+        want, got = example.trial.expected[-1], example.trial.reply.observations[-1]
+        headline = f"differs from {self._plan.oracle_title} after call {len(program)}"
+        cause = about.name if about else f"{field}-at-{program[-1].kind}"
+        fault = self._fault(cause, _HARMS.get(field, field), headline, program)
+        if about:
+            fault.rule, fault.whose_rule = about.rule, self._plan.whose_rule
+        said = {self._oracle: want.message, self._name: got.message}
+        fault.notes = [f"{name}: {message}" for name, message in said.items() if message]
+        if isinstance(last := program[-1], ops.RunOperator):
+            rule = rules(last.device, self._plan.torch_version).get(last.operator, "none")
+            fault.notes.append(f"The rule of {last.operator} on {last.device} is: {rule}.")
+        if not self._shrinker.is_repeatable(example):
+            fault.notes.append(
+                "It did not differ so when run again: the port keeps state from one program to "
+                "the next, or is not deterministic."
+            )
+        paths = sorted((d.path for d in example.differences), key=lambda p: field_of(p) != field)
+        fault.show(paths, {self._oracle: values_in(want), self._name: values_in(got)})
+        return fault
+
+    def _not_pinned(self, trial: Trial) -> Fault:
+        """A digest does not tell which answer is new, so this shows the first that differs."""
+        example = next(examples_in(trial))
+        fault = self._divergence(example, None)
+        fault.cause, fault.rule = (
+            "not-pinned",
+            (
+                "This looks like a known failure, but the answers in these random programs are not "
+                "pinned, or have changed."
+            ),
+        )
+        return fault
+
+    def _without_shrinking(self, name: str, failure: Failure, is_shown: bool) -> Fault | None:
+        trial, index, due = failure.trial, failure.index, failure.due
+        program = trial.program[: index + 1]
+        if failure.kind == "breakdown":
+            return self._breakdown(trial)
+        if failure.kind == "leak":
+            return self._leak()
+        if failure.kind == "changed pin":
+            field = field_of(next(iter(due)))
+            headline = f"no longer answers as pinned, after call {index + 1} of {name}"
+            cause = f"pinned-{field}-at-{program[-1].kind}"
+            fault = self._fault(cause, _HARMS.get(field, field), headline, program)
+            fault.rule = "A known failure has changed."
+            want, got = (
+                {path: text_of(values_in(seen[index]).get(path)) for path in due}
+                for seen in (trial.expected, trial.reply.observations)
+            )
+            fault.show(list(due), {self._oracle: want, "pinned": due, self._name: got})
+            return fault
+        case = self._cases.get(name)
+        # Where the oracle meets an expectation, the divergence says it all.
+        if not case or not due or (is_shown and not case.first_surprise(trial.expected)):
+            return None
+        headline = f"differs from what {name} expects after call {index + 1}"
+        fault = self._fault(name, "expectation", headline, program)
+        fault.rule = f"The values that {name} expects must hold."
+        wanted, found = (
+            case.values_after(index, s) for s in (trial.expected, trial.reply.observations)
+        )
+        fault.show(list(due), {"expected": due, self._oracle: wanted, self._name: found})
+        return fault
+
+    def _leak(self) -> Fault | None:
+        if not (memory := self._grader.results.memory) or not (leak := memory.leak):
+            return None
+        rates = [f"{rate:.3g} in each {call}" for call, rate in leak.by_call.items()]
+        rate = ", ".join(rates) or f"{leak.for_each_loop:.3g} in every three iterations"
+        fault = self._fault(NO_LEAK.name, "leak", f"leaks {leak.unit}: {rate}", [])
+        fault.rule, fault.whose_rule = NO_LEAK.rule, "The rule"
+        return fault
+
+    def _breakdown(self, trial: Trial) -> Fault:
+        program, reply = trial.program[: len(trial.reply.observations) + 1], trial.reply
+        cause = f"breakdown-on-{program[-1].kind}" if reply.was_asked else "given-up"
+        headline = f"{reply.trouble}, on call {len(program)}: {notation.call(program[-1])}"
+        fault = self._fault(cause, "breakdown", headline, program)
+        fault.notes = describe_tail(reply.tail).strip().splitlines()
+        return fault
+
+    def _fault(self, cause: str, harm: str, headline: str, program: ops.Program) -> Fault:
+        return Fault(self._name, cause, harm, f"{self._name} {headline}", program)
+
+    def _add(self, fault: Fault, names: Sequence[str]) -> None:
+        """Of two faults with one cause, the one with the shorter program stays."""
+        command = ["check", "-k", fault.cause]
+        if fault.program:
+            suffix = f".{self._name.lower()}" if self._port.launch.is_ours else ""
+            fault.replay_file = f"{_REPLAY_FOLDER}/{fault.cause}{suffix}.json"
+            command = ["replay", fault.replay_file]
+        fault.again = shlex.join(["amp-parity", *command, *self.flags])
+        earlier = self._faults.get(fault.cause, fault)
+        kept = self._faults[fault.cause] = min(earlier, fault, key=lambda f: len(f.program))
+        kept.seen_in = sorted({*earlier.seen_in, *names})
+
+    def _try_out(self, programs: list[ops.Program]) -> list[Trial]:
+        try:
+            runnable = list(filter(self._plan.can_run, programs))
+            return self._worker.try_out(self._port, runnable, self._plan.offers)
+        except CouldNotRun:  # the verdict stands, even if the oracle breaks down now
+            return []
+
+
+def _operators(trial: Trial) -> Iterator[str]:
+    differing = (trial.program[difference.index] for difference in trial.differences)
+    return (op.operator for op in differing if isinstance(op, ops.RunOperator))

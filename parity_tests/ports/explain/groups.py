@@ -1,0 +1,106 @@
+"""Sorts the programs that differ into groups, each of which probably shows one fault."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from parity_tests.cases import Case
+from parity_tests.ports.explain.shrink import Shrinker
+from parity_tests.ports.explain.symptoms import Example, Symptom
+from parity_tests.protocol.features import Feature
+
+_SAMPLES = 2  # the most random programs that are shrunk for one symptom
+# A program needs these in order to get anywhere, so that two share one says little.
+_COMMON = {
+    "gradient is inf", "gradient is small", "growth_interval", "several update", "several enter",
+    "unscale", "add_parameters", "set_gradient",
+}  # fmt: skip
+_LEADS_TO = {
+    "scale": ["state"],
+    "output": ["rejected"],
+    "parameters": ["gradients", "optimizer"],
+    "optimizer": ["parameters"],
+}
+# Any case shows these fields, but only one that needs the feature is about them.
+_SEEN_WITH = {"state": Feature.STATE, "optimizer": Feature.STEPS, "loss_changed": Feature.ALIASES}
+
+
+@dataclass(frozen=True)
+class Member:
+    name: str
+    example: Example
+    case: Case | None  # if it is not a random program
+
+
+@dataclass
+class Group:
+    shortest: Example
+    members: list[Member] = field(default_factory=list)
+
+    def explains(self, example: Example) -> bool:
+        """Tells whether a program would probably shrink to this group's."""
+        return example.symptom == self.shortest.symptom and self.shortest.traits <= example.traits
+
+    def is_akin_to(self, other: Example) -> bool:
+        """Two symptoms have one cause if they need the same unusual thing, or one follows."""
+        ours, theirs = self.shortest.symptom, other.symptom
+        follows = theirs.field in (ours.field, *_LEADS_TO.get(ours.field, ()))
+        if unusual := self.shortest.traits - _COMMON:
+            return unusual <= other.traits and (follows or ours.call == theirs.call)
+        is_another_move = ours.call == "update" and theirs.move not in (ours.move, "", "rejects")
+        return follows and not is_another_move and ours.is_finite == theirs.is_finite
+
+    def nearest_case(self, candidates: Iterable[Case]) -> Case | None:
+        """Returns the plainest case that is about this group's symptom, and else the first."""
+        examples = {member.case: member.example for member in self.members}
+        field = self.shortest.symptom.field
+
+        def distance(case: Case) -> tuple[int, ...]:
+            answers = examples[case].trial.reply.observations
+            return (
+                case.area != "profile" and field == "scale",
+                _SEEN_WITH.get(field) not in case.needs,
+                len(case.needs),
+                not case.first_surprise(answers),
+                (case.area == "skips") == (field == "scale"),
+            )
+
+        return min(candidates, key=distance, default=None)
+
+
+def grouped(members: Iterable[Member], shrinker: Shrinker) -> list[Group]:
+    groups: list[Group] = []
+    sampled: Counter[Symptom] = Counter()
+    alike: dict[Symptom, Group] = {}
+    for member in sorted(members, key=lambda m: (m.case is None, _plainness(m.example))):
+        symptom = member.example.symptom
+        group = next((group for group in groups if group.explains(member.example)), None)
+        if member.case is None:
+            sampled[symptom] += 1
+            if sampled[symptom] == 1:  # it may still hide a fault that no case shows
+                group = None
+            elif sampled[symptom] > _SAMPLES:
+                group = group or alike[symptom]
+        if group is None:
+            shortest = shrinker.shortest(member.example)
+            group = next((g for g in groups if g.explains(shortest)), None)
+            if group is None:
+                groups.append(group := Group(shortest))
+            alike.setdefault(symptom, group)
+        group.members.append(member)
+    return _merged(groups)
+
+
+def _merged(groups: list[Group]) -> list[Group]:
+    merged: list[Group] = []
+    for group in sorted(groups, key=lambda group: _plainness(group.shortest)):
+        akin = (g for g in merged if g.explains(group.shortest) or g.is_akin_to(group.shortest))
+        if plainer := next(akin, None):
+            plainer.members += group.members
+        else:
+            merged.append(group)
+    return merged
+
+
+def _plainness(example: Example) -> tuple[int, int]:
+    return len(example.traits - _COMMON), len(example.program)
