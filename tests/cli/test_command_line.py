@@ -123,14 +123,6 @@ def test_the_version_is_that_of_the_package(folder):
     assert (result.returncode, result.stdout) == (0, f"amp-parity {version}\n")
 
 
-def test_jobs_change_nothing_in_the_result(folder):
-    alone, spread = (
-        amp_parity("check", *bare("floors"), *FEW, "-k", "scale", "--jobs", jobs, cwd=folder)
-        for jobs in "12"
-    )
-    assert (spread.returncode, spread.stdout) == (1, alone.stdout)
-
-
 @pytest.mark.parametrize(
     "command",
     [

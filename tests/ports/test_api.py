@@ -83,6 +83,12 @@ def test_a_keyword_is_read_as_in_pytest(expression, is_selected):
     assert matches(expression, "scale-has-no-floor") == is_selected
 
 
+def test_jobs_change_nothing_in_the_result():
+    port = Port.command(bare_port("floors"))
+    alone, spread = (check(port, keyword="floor or search", examples=3, jobs=n) for n in (1, 2))
+    assert (spread.exit_status, spread.text()) == (1, alone.text())
+
+
 def test_any_port_can_be_the_oracle():
     floored = Port.command(bare_port("floors"))
     check(floored, oracle=floored, examples=0).require_parity()

@@ -36,7 +36,7 @@ def plant(tmp_path_factory):
         "changes the caller's loss",
         "unscales into new tensors",
         "is right only if the scale is read",
-        "a default interval of 1000",
+        pytest.param("a default interval of 1000", marks=pytest.mark.long),
     ],
 )
 def test_a_fault_is_caught_and_named(plant, name):

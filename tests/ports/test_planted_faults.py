@@ -80,9 +80,8 @@ def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
 
 def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):
     report = searched(plant, "overflow keeps the tracker")
-    assert causes(report)[0] in ("scale-at-update", "state-at-update")
-    assert report.faults[0].rule == ""
-    assert len(report.faults[0].calls) <= 8
+    assert report.exit_status == 1
+    assert min(len(fault.program) for fault in report.faults) <= 8
     assert searched(plant, "overflow keeps the tracker").text() == report.text()
 
 

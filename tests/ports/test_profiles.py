@@ -58,7 +58,7 @@ def test_torchs_rule_is_not_quoted_where_the_profile_has_another(plant):
 
 def test_the_search_alone_checks_a_floor(plant):
     report = plant("floor 2", profile="torch,min_scale=1", cases=[], examples=12, keyword="scaler")
-    assert causes(report) == ["scale-at-update"]
+    assert [(fault.harm, len(fault.program)) for fault in report.faults] == [("scale", 4)]
 
 
 def test_no_profile_is_suggested_for_a_schedule_that_is_just_wrong(plant):

@@ -1,10 +1,11 @@
 """Turns the failures of one port into the entries of the report."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
-from parity_tests.cases import Case
+from parity_tests.cases import Case, cases_for
 from parity_tests.cases.memory import NO_LEAK
 from parity_tests.errors import CouldNotRun
 from parity_tests.ports.explain.fault import Fault
@@ -83,13 +84,12 @@ class Explainer:
         example, members = group.shortest, {member.case for member in group.members}
         cases = [case for case in self._cases.values() if case in members]
         results, listed = self._grader.results.cases, self._grader.known.entries
-        about = group.nearest_case(
-            c for c in cases if c.is_ours and self._plan.tries_the_rule(c, results[c.name].expected)
-        )
         if cases and self._cases.keys().isdisjoint(failing):
             trials = (member.example.trial for member in group.members if not member.case)
             self._add(self._not_pinned(min(trials, key=lambda t: len(t.program))), failing)
             return
+        about = self._case_about(group, {case: results[case.name] for case in cases})
+        about = about or self._case_about(group, self._cases_that_were_not_chosen)
         fault = self._divergence(example, about)
         fault.operators = sorted(
             {name for case in cases for name in _operators(results[case.name])}
@@ -106,6 +106,28 @@ class Explainer:
                 reason, pins_of(example.trial, example.trial.differences), example.program
             )
             self._found[f"{FOUND}{fault.cause}-{digest(example.program)[:4]}"] = entry
+
+    def _case_about(self, group: Group, trials: Mapping[Case, Trial]) -> Case | None:
+        members = {member.case for member in group.members}
+        return group.nearest_case(
+            {
+                case: example
+                for case, trial in trials.items()
+                for example in examples_in(trial)
+                if case.is_ours and (case in members or group.is_all_about(example))
+                if self._plan.tries_the_rule(case, trial.expected)
+            }
+        )
+
+    @cached_property
+    def _cases_that_were_not_chosen(self) -> dict[Case, Trial]:
+        """The short ones can name the rule that a replay, or a user's own case, breaks."""
+        plan = self._plan
+        ours = map(plan.adapted, [*plan.choice.profile_cases(), *cases_for(plan.device)])
+        others = [case for case in ours if case.name not in self._cases and len(case.program) < 30]
+        left_out = plan.left_out(others, [])
+        others = [c for c in others if c.name not in left_out and plan.can_run(c.program)]
+        return dict(zip(others, self._try_out([case.program for case in others]), strict=False))
 
     def _divergence(self, example: Example, about: Case | None) -> Fault:
         program, field = example.program, example.symptom.field

@@ -1,7 +1,7 @@
 """Sorts the programs that differ into groups, each of which probably shows one fault."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from parity_tests.cases import Case
@@ -41,6 +41,9 @@ class Group:
         """Tells whether a program would probably shrink to this group's."""
         return example.symptom == self.shortest.symptom and self.shortest.traits <= example.traits
 
+    def is_all_about(self, example: Example) -> bool:
+        return self.explains(example) and example.traits - _COMMON <= self.shortest.traits
+
     def is_akin_to(self, other: Example) -> bool:
         """Two symptoms have one cause if they need the same unusual thing, or one follows."""
         ours, theirs = self.shortest.symptom, other.symptom
@@ -50,9 +53,8 @@ class Group:
         is_another_move = ours.call == "update" and theirs.move not in (ours.move, "", "rejects")
         return follows and not is_another_move and ours.is_finite == theirs.is_finite
 
-    def nearest_case(self, candidates: Iterable[Case]) -> Case | None:
+    def nearest_case(self, examples: Mapping[Case, Example]) -> Case | None:
         """Returns the plainest case that is about this group's symptom, and else the first."""
-        examples = {member.case: member.example for member in self.members}
         field = self.shortest.symptom.field
 
         def distance(case: Case) -> tuple[int, ...]:
@@ -65,7 +67,7 @@ class Group:
                 (case.area == "skips") == (field == "scale"),
             )
 
-        return min(candidates, key=distance, default=None)
+        return min(examples, key=distance, default=None)
 
 
 def grouped(members: Iterable[Member], shrinker: Shrinker) -> list[Group]:

@@ -51,6 +51,8 @@ def with_a_plain_scale(
         for op in program
     ):
         yield list(map(rewritten, program, expected))
+    if abs(expected[-1].scale or 1) < 1:  # an odd factor may only have been the way there
+        yield [ops.NewScaler(1.0) if isinstance(op, ops.NewScaler) else op for op in program]
 
 
 def with_one_operator(program: ops.Program) -> Iterator[ops.Program]:
@@ -142,8 +144,6 @@ def _plainer(op: ops.Op) -> Iterator[ops.Op]:
         elif not field.required:
             yield replace(op, **{field.name: field.default})
     match op:
-        case ops.NewScaler() if (op.growth_factor, op.backoff_factor) != (2, 0.5):
-            yield ops.NewScaler(1.0)  # an odd factor may only have been the way to a small scale
         case ops.Backward():
             for name, values in list(op.gradients.items())[:8]:
                 yield _without(op, {name})
