@@ -1,4 +1,4 @@
-"""The one error that users see without a traceback, and the exit statuses."""
+"""These are the exit statuses, and the one error that users see without a traceback."""
 
 PARITY, DIVERGENCE, COULD_NOT_RUN = 0, 1, 2
 

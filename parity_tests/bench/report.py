@@ -1,4 +1,4 @@
-"""Measured ratios, and how they are shown."""
+"""This holds the measured ratios, and shows them."""
 
 import platform
 import re

@@ -1,49 +1,35 @@
-"""Named scenarios, as data. Known-failure files name them and number their calls, so once
-released, a case keeps its name and its program.
+"""The cases are named scenarios, as data, in one module for each area.
+
+Known-failure files name them and number their calls, so a released case keeps its name and program.
 """
 
-from parity_tests.cases import (
-    arithmetic,
-    gradients,
-    later_torch,
-    loops,
-    memory,
-    misuse,
-    operators,
-    optimizer_state,
-    optimizers,
-    regions,
-    reports,
-    skips,
-    state,
-    updates,
-    weight_cache,
-)
+from importlib import import_module
+
 from parity_tests.cases.case import Case
 
 __all__ = ["CASES", "Case", "cases_for"]
 
 # A report quotes the first case that fits a fault, so the plainer cases come first.
-_AREAS = {
-    "skips": skips.CASES,
-    "updates": updates.CASES,
-    "arithmetic": arithmetic.CASES,
-    "gradients": gradients.CASES,
-    "optimizers": optimizers.CASES,
-    "optimizer state": optimizer_state.CASES,
-    "state": state.CASES,
-    "misuse": misuse.CASES,
-    "regions": regions.CASES,
-    "weight cache": weight_cache.CASES,
-    "loops": loops.CASES,
-    "later torch": later_torch.CASES,
-    "operators": operators.CASES,
-    "memory": memory.CASES,
-    "user reports": reports.CASES,
-}
+_AREAS = (
+    "skips",
+    "updates",
+    "arithmetic",
+    "gradients",
+    "optimizers",
+    "optimizer state",
+    "state",
+    "misuse",
+    "regions",
+    "weight cache",
+    "loops",
+    "later torch",
+    "operators",
+    "memory",
+    "user reports",
+)
 CASES: dict[str, Case] = {}
-for _area, _cases in _AREAS.items():
-    for _case in _cases:
+for _area in _AREAS:
+    for _case in import_module(f"{__name__}.{_area.replace(' ', '_')}").CASES:
         _case.area = _area
         assert CASES.setdefault(_case.name, _case) is _case, f"Two cases are named {_case.name}."
 

@@ -1,4 +1,4 @@
-"""The scaler's arithmetic, at the edges where ways of computing it part."""
+"""These cases try the scaler's arithmetic, at the edges where ways of computing it part."""
 
 from parity_tests.cases.case import (
     CLEAN,
@@ -12,7 +12,7 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.protocol.ops import Scale, SetBackoffFactor, SetGradient, Step, Update, UpdateTo
+from parity_tests.protocol import ops
 
 CASES = [
     case(
@@ -20,8 +20,8 @@ CASES = [
         "The scale has no lower bound.",
         scaler(1.0),
         backward(INF),
-        Step(),
-        Update(),
+        ops.Step(),
+        ops.Update(),
         Expect(scale=0.5),
     ),
     case(
@@ -37,7 +37,7 @@ CASES = [
         scaler(0.5),
         backward(0.25),
         Expect(gradient=[0.125]),
-        Step(),
+        ops.Step(),
         Expect(p=[0.75]),
     ),
     case(
@@ -114,7 +114,7 @@ CASES = [
         "backoff-to-infinity-is-not-refused",
         "Only growth is guarded against overflow; a backoff factor above 1 is not.",
         scaler(2.0**127),
-        SetBackoffFactor(4.0),
+        ops.SetBackoffFactor(4.0),
         OVERFLOW,
         Expect(scale=INF),
     ),
@@ -123,7 +123,7 @@ CASES = [
         "A manual update takes zero, negative, infinite and NaN scales.",
         scaler(4.0),
         backward(0.25),
-        [[UpdateTo(value), Expect(scale=value)] for value in (0.0, -2.0, INF, NAN)],
+        [[ops.UpdateTo(value), Expect(scale=value)] for value in (0.0, -2.0, INF, NAN)],
     ),
     case(
         "scale-is-a-float32-once-used",
@@ -138,7 +138,7 @@ CASES = [
         "A manual scale is rounded to float32.",
         scaler(4.0),
         backward(0.25),
-        UpdateTo(1000.1),
+        ops.UpdateTo(1000.1),
         Expect(scale=1000.0999755859375),
     ),
     case(
@@ -172,7 +172,7 @@ CASES = [
         scaler(3.0),
         backward(5 / 3),
         Expect(gradient=[5]),
-        Step(),
+        ops.Step(),
         Expect(gradient=[1.6666667461395264]),
     ),
     case(
@@ -180,7 +180,7 @@ CASES = [
         "Gradients are checked before they are unscaled, so what overflows in the unscaling is not noticed.",
         scaler(2.0**-128),
         backward(1.0),
-        Step(),
+        ops.Step(),
         Expect(gradient=[INF], p=[-INF]),
     ),
     case(
@@ -188,7 +188,7 @@ CASES = [
         "A float32 gradient that a float16 could not hold is no overflow.",
         scaler(4.0),
         backward(1e5),
-        Step(),
+        ops.Step(),
         Expect(p=[-99999]),
     ),
     case(
@@ -196,7 +196,7 @@ CASES = [
         "Only inf and NaN are overflows: a finite gradient is not, however large it or any sum or norm is.",
         scaler(1.0),
         backward(3e38),
-        Step(),
+        ops.Step(),
         Expect(p=[-3.0000000054977558e38]),
     ),
     case(
@@ -205,7 +205,7 @@ CASES = [
         scaler(4.0),
         parameter_q(shape=(2,)),
         backward(2.0**125, q=[2.0**125] * 2),
-        Step(),
+        ops.Step(),
         Expect(q=[-(2.0**125)] * 2),
     ),
     case(
@@ -223,61 +223,61 @@ CASES = [
         "A gradient that underflows to zero in the unscaling is no overflow.",
         scaler(65536.0),
         backward(0.25),
-        SetGradient([1e-42]),
-        Step(),
+        ops.SetGradient([1e-42]),
+        ops.Step(),
         Expect(gradient=[0]),
-        Update(),
+        ops.Update(),
         Expect(scale=65536),
     ),
     case(
         "scale-multiplies-a-tensor",
         "scale returns its tensor times the scale, whatever its shape.",
         scaler(4.0),
-        Scale([3.0], scalar=True),
+        ops.Scale([3.0], scalar=True),
         Expect(output=[12]),
-        Scale([0.5, -1.0]),
+        ops.Scale([0.5, -1.0]),
         Expect(output=[2, -4]),
     ),
     case(
         "scalar-float16-loss-is-promoted",
         "The scale acts as a 0-dim float32 tensor: it promotes a 0-dim loss, and is never rounded to the loss's dtype.",
         scaler(65536.0),
-        Scale([1.0], "float16", scalar=True),
+        ops.Scale([1.0], "float16", scalar=True),
         Expect(output=[65536], output_dtype="float32"),
     ),
     case(
         "float16-vector-keeps-its-dtype",
         "A float16 tensor with a dimension stays float16, but the scale is not rounded to float16 first.",
         scaler(65536.0),
-        Scale([1.0, 0.5, 0.0], "float16"),
+        ops.Scale([1.0, 0.5, 0.0], "float16"),
         Expect(output=[INF, 32768, 0], output_dtype="float16"),
         scaler(2049.0),
-        Scale([3.0], "float16"),
+        ops.Scale([3.0], "float16"),
         Expect(output=[6148]),
     ),
     case(
         "bfloat16-loss-meets-a-float32-scale",
         "A bfloat16 loss is promoted if it is 0-dim, and multiplied by the unrounded scale if not.",
         scaler(257.0),
-        Scale([3.0], "bfloat16", scalar=True),
+        ops.Scale([3.0], "bfloat16", scalar=True),
         Expect(output=[771], output_dtype="float32"),
-        Scale([3.0], "bfloat16"),
+        ops.Scale([3.0], "bfloat16"),
         Expect(output=[772], output_dtype="bfloat16"),
     ),
     case(
         "float64-loss-stays-float64",
         "A float64 loss stays float64, and is multiplied by the float32 scale.",
         scaler(1000.1),
-        Scale([1.0], "float64", scalar=True),
+        ops.Scale([1.0], "float64", scalar=True),
         Expect(output=[1000.0999755859375], output_dtype="float64"),
-        Scale([0.1], "float64"),
+        ops.Scale([0.1], "float64"),
     ),
     case(
         "integer-loss-becomes-float32",
         "An integer tensor is promoted to float32.",
         scaler(4.0),
-        Scale([3.0], "int64", scalar=True),
-        Scale([3.0], "int64"),
+        ops.Scale([3.0], "int64", scalar=True),
+        ops.Scale([3.0], "int64"),
         Expect(output=[12], output_dtype="float32"),
     ),
 ]

@@ -1,4 +1,4 @@
-"""What a case is, and the shorthand that cases are written in."""
+"""This is what a case is, and the shorthand that cases are written in."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ _PATHS = {
 
 
 class Expect:
-    """What holds after the call before it, bit for bit. `skipped` speaks of the latest step."""
+    """Says what holds after the call before it, bit for bit. `skipped` speaks of the latest step."""
 
     def __init__(self, **values: Unpack[_Values]) -> None:
         if not values or values.keys() - _Values.__annotations__:
@@ -65,7 +65,7 @@ Script: TypeAlias = "ops.Op | Expect | Sequence[Script]"
 
 
 class Case:
-    """A program with a name. The script is ops, each `Expect` after its op, and lists of both."""
+    """A case is a named program. Its script has ops, each `Expect` after its op, and lists."""
 
     # Only our own cases have these.
     rule = ""
@@ -154,13 +154,13 @@ def scaler(
 
 
 def backward(p: float | None = None, **others: float | list[float]) -> ops.Backward:
-    """A scaled backward pass, by the true gradient of each parameter."""
+    """Returns a scaled backward pass, given the true gradient of each parameter."""
     given = ({} if p is None else {"p": p}) | others
     return ops.Backward({k: v if isinstance(v, list) else [v] for k, v in given.items()})
 
 
 def iteration(gradient: float) -> list[ops.Op]:
-    """One training step, in which `p` has this true gradient."""
+    """Returns one training step, in which `p` has this true gradient."""
     return [ops.ZeroGrad(), backward(gradient), ops.Step(), ops.Update()]
 
 

@@ -1,13 +1,16 @@
-"""The kinds of gradient: dtypes, layouts, shapes and sizes."""
+"""These cases try gradients of every dtype, layout, shape and size."""
 
 from parity_tests.cases.case import INF, NAN, Expect, Script, backward, case, parameter_q, scaler
-from parity_tests.protocol.ops import AddParameters, SetGradient, Step, Update, ZeroGrad
+from parity_tests.protocol import ops
 
 
 def _one_overflow_at(positions: list[int], size: int, bad: float = INF) -> Script:
     """An iteration for each position, with q's gradient finite everywhere else."""
     gradients = ([bad if i == position else 0.25 for i in range(size)] for position in positions)
-    return [[ZeroGrad(), backward(0.25, q=q), Step(), Update(), Expect(p=[1])] for q in gradients]
+    return [
+        [ops.ZeroGrad(), backward(0.25, q=q), ops.Step(), ops.Update(), Expect(p=[1])]
+        for q in gradients
+    ]
 
 
 _STARTED = backward(0.25)
@@ -19,9 +22,9 @@ CASES = [
         scaler(65536.0),
         parameter_q(shape=(35,)),
         _one_overflow_at([0, 1, 7, 8, 15, 16, 31, 32, 34], 35),
-        ZeroGrad(),
+        ops.ZeroGrad(),
         backward(0.25, q=[0.5] * 35),
-        Step(),
+        ops.Step(),
         Expect(q=[0.5] * 35),
     ),
     case(
@@ -30,7 +33,7 @@ CASES = [
         scaler(4.0),
         parameter_q(shape=(66_000,)),
         backward(0.25, q=[0.5] * 65_999 + [INF]),
-        Step(),
+        ops.Step(),
         Expect(p=[1]),
     ),
     case(
@@ -40,9 +43,9 @@ CASES = [
         parameter_q(shape=(17,)),
         _one_overflow_at([0, 16], 17, -INF),
         _one_overflow_at([0, 16], 17, NAN),
-        ZeroGrad(),
+        ops.ZeroGrad(),
         backward(INF, q=[-INF] * 17),
-        Step(),
+        ops.Step(),
         Expect(p=[1]),
     ),
     case(
@@ -50,19 +53,19 @@ CASES = [
         "Gradients with no dimension, or with several, are unscaled and checked.",
         scaler(4.0),
         parameter_q(shape=()),
-        AddParameters(["r"], shape=(2, 2)),
+        ops.AddParameters(["r"], shape=(2, 2)),
         backward(0.25, q=0.5, r=[1.0, 2.0, 3.0, 4.0]),
-        Step(),
+        ops.Step(),
         Expect(q=[0.5]),
-        Update(),
-        ZeroGrad(),
+        ops.Update(),
+        ops.ZeroGrad(),
         backward(0.25, q=INF, r=[1.0] * 4),
-        Step(),
+        ops.Step(),
         Expect(p=[0.75]),
-        Update(),
-        ZeroGrad(),
+        ops.Update(),
+        ops.ZeroGrad(),
         backward(0.25, q=0.5, r=[1.0, 1.0, 1.0, INF]),
-        Step(),
+        ops.Step(),
         Expect(p=[0.75]),
     ),
     case(
@@ -71,9 +74,9 @@ CASES = [
         scaler(4.0),
         parameter_q(shape=(0,)),
         backward(q=[]),
-        Step(),
+        ops.Step(),
         Expect(rejected=False),
-        Update(),
+        ops.Update(),
         Expect(tracker=1),
     ),
     case(
@@ -82,7 +85,7 @@ CASES = [
         scaler(3.0),
         parameter_q(dtype="float64"),
         backward(0.0625, q=1.0),
-        Step(),
+        ops.Step(),
         Expect(q_gradient=[1.0000000298023224]),
     ),
     case(
@@ -91,12 +94,12 @@ CASES = [
         scaler(4.0),
         parameter_q(dtype="float64"),
         backward(0.25, q=1e300),
-        Step(),
+        ops.Step(),
         Expect(q_gradient=[1e300], p=[0.75]),
-        Update(),
-        ZeroGrad(),
+        ops.Update(),
+        ops.ZeroGrad(),
         backward(0.25, q=INF),
-        Step(),
+        ops.Step(),
         Expect(p=[0.75]),
     ),
     case(
@@ -105,7 +108,7 @@ CASES = [
         scaler(3.0),
         parameter_q(dtype="bfloat16", shape=(4,)),
         backward(0.0625, q=[5 / 3, 7 / 3, 11 / 3, 1.7]),
-        Step(),
+        ops.Step(),
         Expect(q_gradient=[1.6640625, 2.328125, 3.671875, 1.6953125]),
     ),
     case(
@@ -114,9 +117,9 @@ CASES = [
         scaler(16.0),
         parameter_q(dtype="bfloat16", shape=(35,)),
         _one_overflow_at([0, 16, 34], 35),
-        ZeroGrad(),
+        ops.ZeroGrad(),
         backward(INF, q=[0.25] * 35),
-        Step(),
+        ops.Step(),
         Expect(q=[1] * 35),
     ),
     case(
@@ -125,8 +128,8 @@ CASES = [
         scaler(4.0),
         parameter_q(shape=(2,)),
         _STARTED,
-        SetGradient([8.0, 4.0], "q", "strided"),
-        Step(),
+        ops.SetGradient([8.0, 4.0], "q", "strided"),
+        ops.Step(),
         Expect(q_gradient=[2, 1], q=[-1, 0]),
     ),
     case(
@@ -135,13 +138,13 @@ CASES = [
         scaler(4.0),
         parameter_q(shape=(2, 2)),
         _STARTED,
-        SetGradient([4.0, 8.0, 12.0, 16.0], "q", "transposed"),
-        Step(),
+        ops.SetGradient([4.0, 8.0, 12.0, 16.0], "q", "transposed"),
+        ops.Step(),
         Expect(q_gradient=[1, 2, 3, 4]),
-        Update(),
+        ops.Update(),
         _STARTED,
-        SetGradient([4.0, INF, 12.0, 16.0], "q", "transposed"),
-        Step(),
+        ops.SetGradient([4.0, INF, 12.0, 16.0], "q", "transposed"),
+        ops.Step(),
         Expect(p=[0.75]),
     ),
     case(
@@ -149,8 +152,8 @@ CASES = [
         "A sparse gradient's stored values are checked and unscaled as they are, without summing duplicates.",
         scaler(4.0),
         _STARTED,
-        SetGradient([8.0, 4.0], layout="sparse", indices=(0, 0)),
-        Step(),
+        ops.SetGradient([8.0, 4.0], layout="sparse", indices=(0, 0)),
+        ops.Step(),
         Expect(gradient=[2, 1], p=[-2]),
     ),
     case(
@@ -158,8 +161,8 @@ CASES = [
         "An infinite value in a sparse gradient skips the step.",
         scaler(4.0),
         _STARTED,
-        SetGradient([INF], layout="sparse", indices=(0,)),
-        Step(),
+        ops.SetGradient([INF], layout="sparse", indices=(0,)),
+        ops.Step(),
         Expect(p=[1]),
     ),
     case(
@@ -167,8 +170,8 @@ CASES = [
         "Finite duplicates whose sum is infinite are no overflow.",
         scaler(1.0),
         _STARTED,
-        SetGradient([3e38, 3e38], layout="sparse", indices=(0, 0)),
-        Step(),
+        ops.SetGradient([3e38, 3e38], layout="sparse", indices=(0, 0)),
+        ops.Step(),
         Expect(p=[-INF]),
     ),
 ]

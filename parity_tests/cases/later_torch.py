@@ -1,7 +1,7 @@
-"""The rules that changed after torch 2.10, in their later form."""
+"""These cases have the rules that changed after torch 2.10, in their later form."""
 
 from parity_tests.cases.case import NAN, OVERFLOW, Expect, case, scaler
-from parity_tests.protocol.ops import Enter, Exit, Probe
+from parity_tests.protocol import ops
 
 CASES = [
     case(
@@ -18,11 +18,11 @@ CASES = [
     case(
         "cast-under-no-grad-keeps-the-graph",
         "A cast made without gradients does not cut the weight out of later graphs in the region.",
-        Enter(),
-        Probe("no_grad"),
-        Probe(),
+        ops.Enter(),
+        ops.Probe("no_grad"),
+        ops.Probe(),
         Expect(requires_grad=True),
-        Exit(),
+        ops.Exit(),
         is_of_later_torch=True,
     ),
 ]

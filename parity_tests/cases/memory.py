@@ -1,4 +1,4 @@
-"""The loops in which a port must not leak. ports/run/leaks.py runs each for as long as it takes."""
+"""A port must not leak in these loops. ports/run/leaks.py runs each for as long as it takes."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

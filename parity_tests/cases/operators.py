@@ -1,12 +1,12 @@
-"""Every operator that autocast has a rule for, and some that it has none for, in a region."""
+"""These cases run every operator that autocast has a rule for, and some others, in a region."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from parity_tests.cases.case import Case, case
+from parity_tests.protocol import ops
 from parity_tests.protocol.operands import OperandDtype, in_dtypes
 from parity_tests.protocol.operator_samples import SAMPLES
-from parity_tests.protocol.ops import Device, Enter, Exit, Op, RunOperator
 from python_ref.state.operators import Rule, rules
 
 # Whether it runs in a low precision, or is rejected, depends on the processor.
@@ -19,20 +19,20 @@ _WITHOUT_A_RULE = [
 ]
 
 
-def _calls(operators: Iterable[str], device: Device) -> Iterator[Op]:
+def _calls(operators: Iterable[str], device: ops.Device) -> Iterator[ops.Op]:
     low: Literal["float16", "bfloat16"]
     for low in ("float16", "bfloat16"):
-        yield Enter(device, low)
+        yield ops.Enter(device, low)
         for operator in (name for name in operators if name in SAMPLES):
             dtypes: list[OperandDtype] = ["float32", low]
             if rules(device).get(operator) is Rule.WIDEST:  # which refuses the other low precision
                 dtypes = ["float32", "float16", "bfloat16"]
             inputs = (in_dtypes(SAMPLES[operator], a, b) for a in dtypes for b in dtypes)
-            yield from (RunOperator(operator, given, device) for given in dict.fromkeys(inputs))
-        yield Exit()
+            yield from (ops.RunOperator(operator, given, device) for given in dict.fromkeys(inputs))
+        yield ops.Exit()
 
 
-def _case(name: str, rule: str, operators: list[str], device: Device = "cpu") -> Case:
+def _case(name: str, rule: str, operators: list[str], device: ops.Device = "cpu") -> Case:
     made = case(name, rule, list(_calls(operators, device)))
     made.device = device
     return made

@@ -1,4 +1,4 @@
-"""What the optimizer itself meets: how often it is stepped, on what, and fused ones."""
+"""These cases try how often an optimizer is stepped and on what, also a fused one."""
 
 from parity_tests.cases.case import (
     CLEAN,
@@ -13,25 +13,16 @@ from parity_tests.cases.case import (
     parameter_q,
     scaler,
 )
-from parity_tests.protocol.ops import (
-    AddParameters,
-    NewOptimizer,
-    NewScaler,
-    SetGradient,
-    Step,
-    Unscale,
-    Update,
-    ZeroGrad,
-)
+from parity_tests.protocol import ops
 
-_FUSED = NewOptimizer(momentum=True, fused=True)
+_FUSED = ops.NewOptimizer(momentum=True, fused=True)
 
 CASES = [
     case(
         "skipped-step-leaves-no-trace",
         "A skipped step does not call the optimizer at all, and leaves its state as it was.",
         scaler(4.0),
-        NewOptimizer(momentum=True),
+        ops.NewOptimizer(momentum=True),
         OVERFLOW,
         iteration(0.5),
         Expect(p=[0.5]),
@@ -46,7 +37,7 @@ CASES = [
         "A step that is taken calls the optimizer once, on the unscaled gradients, even if they are all zero.",
         scaler(4.0, interval=2),
         CLEAN,
-        NewOptimizer(momentum=True),
+        ops.NewOptimizer(momentum=True),
         CLEAN,
         iteration(0.0),
         Expect(p=[0.375]),
@@ -58,10 +49,18 @@ CASES = [
         "A step that is skipped after an explicit unscale leaves the optimizer's state alone too.",
         scaler(4.0),
         parameter_q(optimizer="b"),
-        NewOptimizer(momentum=True),
-        NewOptimizer("b", momentum=True),
+        ops.NewOptimizer(momentum=True),
+        ops.NewOptimizer("b", momentum=True),
         [
-            [ZeroGrad(), backward(p, q=q), Unscale(), Unscale("b"), Step(), Step("b"), Update()]
+            [
+                ops.ZeroGrad(),
+                backward(p, q=q),
+                ops.Unscale(),
+                ops.Unscale("b"),
+                ops.Step(),
+                ops.Step("b"),
+                ops.Update(),
+            ]
             for p, q in ((0.5, 0.5), (INF, 0.25), (0.25, INF))
         ],
         Expect(p=[0], q=[0]),
@@ -84,7 +83,10 @@ CASES = [
         "After an explicit unscale, a fused optimizer is handed no scale, but still the overflow that was found.",
         scaler(4.0),
         _FUSED,
-        [[ZeroGrad(), backward(g), Unscale(), Step(), Update()] for g in (0.5, INF, NAN)],
+        [
+            [ops.ZeroGrad(), backward(g), ops.Unscale(), ops.Step(), ops.Update()]
+            for g in (0.5, INF, NAN)
+        ],
         Expect(p=[0.5], scale=1),
         iteration(0.25),
         Expect(p=[0]),
@@ -95,9 +97,9 @@ CASES = [
         scaler(4.0),
         _FUSED,
         backward(INF),
-        Unscale(),
-        SetGradient([0.25]),
-        Step(),
+        ops.Unscale(),
+        ops.SetGradient([0.25]),
+        ops.Step(),
         Expect(p=[1]),
     ),
     case(
@@ -105,13 +107,13 @@ CASES = [
         "Each fused optimizer is handed its own flag, which is 1 however many gradients overflowed.",
         scaler(4.0),
         parameter_q(optimizer="b"),
-        AddParameters(["r"], group=1, dtype="float64"),
+        ops.AddParameters(["r"], group=1, dtype="float64"),
         _FUSED,
-        NewOptimizer("b", fused=True),
+        ops.NewOptimizer("b", fused=True),
         backward(INF, q=0.5, r=INF),
-        Step(),
-        Step("b"),
-        Update(),
+        ops.Step(),
+        ops.Step("b"),
+        ops.Update(),
         Expect(p=[1], q=[0.5], scale=2),
     ),
     case(
@@ -120,7 +122,7 @@ CASES = [
         scaler(4.0),
         _FUSED,
         OVERFLOW,
-        NewScaler(enabled=False, init_scale=4.0),
+        ops.NewScaler(enabled=False, init_scale=4.0),
         iteration(0.5),
         Expect(p=[0.5]),
     ),
@@ -129,9 +131,9 @@ CASES = [
         "A fused optimizer may have float16 gradients, since it unscales them itself.",
         scaler(4.0),
         parameter_q(dtype="float16"),
-        NewOptimizer(fused=True),
+        ops.NewOptimizer(fused=True),
         backward(0.25, q=0.5),
-        Step(),
+        ops.Step(),
         Expect(q=[0.5]),
     ),
     case(
@@ -140,10 +142,10 @@ CASES = [
         scaler(4.0),
         _FUSED,
         backward(0.25),
-        ZeroGrad(),
-        Step(),
+        ops.ZeroGrad(),
+        ops.Step(),
         Expect(rejected=False),
-        Update(),
+        ops.Update(),
         REJECTED,
     ),
 ]

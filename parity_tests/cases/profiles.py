@@ -1,4 +1,4 @@
-"""The cases of a profile: counterparts of those that teach torch's schedule."""
+"""A profile has these cases in the place of those that teach torch's schedule."""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""`amp-parity`. Results go to stdout and progress to stderr."""
+"""`amp-parity` has one file for each command. Results go to stdout, and progress to stderr."""
 
 import sys
 import traceback

@@ -1,4 +1,4 @@
-"""The commands. Each returns its exit status."""
+"""This puts the commands together. Each returns its exit status."""
 
 import gc
 import logging

@@ -1,5 +1,3 @@
-"""`amp-parity bench`"""
-
 import sys
 from itertools import chain
 from typing import Annotated, Literal

@@ -1,5 +1,3 @@
-"""`amp-parity check`"""
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal

@@ -1,5 +1,3 @@
-"""`amp-parity compare`"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`amp-parity convert`"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The flags that several commands share."""
+"""Several commands share these flags."""
 
 from pathlib import Path
 from typing import Annotated, Literal

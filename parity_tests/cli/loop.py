@@ -1,5 +1,3 @@
-"""`amp-parity loop`"""
-
 from typing import Annotated
 
 from typer import Argument, Option

@@ -1,5 +1,3 @@
-"""`amp-parity replay`"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`amp-parity train`"""
-
 import logging
 from contextlib import ExitStack
 from dataclasses import fields, replace

@@ -1,5 +1,3 @@
-"""`amp-parity vectors`"""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -35,9 +35,9 @@ def check(run: Rerun, low: Recording, high: Recording) -> int:
 
 def first_difference(one: Recording, other: Recording) -> tuple[int, int] | None:
     """Returns the number of the step, and the weight."""
-    for ours, tsuccessors in _comparable(one, other):
+    for ours, theirs in _comparable(one, other):
         for weight, digest in ours.after.items():
-            if tsuccessors.after.get(weight) != digest:
+            if theirs.after.get(weight) != digest:
                 return ours.number, weight
     shorter, longer = sorted((one, other), key=lambda recording: len(recording.steps))
     has_returned = not shorter.was_stopped and not shorter.error
@@ -75,9 +75,9 @@ def _comparable(one: Recording, other: Recording) -> list[tuple[RecordedStep, Re
 
     def is_exact(pair: tuple[RecordedStep, RecordedStep]) -> bool:
         return all(
-            math.frexp(ours.scale)[0] == math.frexp(tsuccessors.scale)[0]
-            and max(ours.scale, tsuccessors.scale) <= _LARGEST_SCALE
-            for ours, tsuccessors in zip(pair[0].scalings, pair[1].scalings, strict=False)
+            math.frexp(ours.scale)[0] == math.frexp(theirs.scale)[0]
+            and max(ours.scale, theirs.scale) <= _LARGEST_SCALE
+            for ours, theirs in zip(pair[0].scalings, pair[1].scalings, strict=False)
         )
 
     return list(takewhile(is_exact, zip(one.steps, other.steps, strict=False)))

@@ -1,1 +1,1 @@
-"""What a check gives back, and the files that users keep."""
+"""All commands share this report, its pages, and the kinds of file that they may replace."""

@@ -1,4 +1,4 @@
-"""What the reports of all commands have in common."""
+"""This is what the reports of all commands have in common."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

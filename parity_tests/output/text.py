@@ -1,4 +1,4 @@
-"""Tables and counts as text, and the escaping of what a user's code has said."""
+"""This writes tables and counts as text, and escapes what a user's code has said."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The charts of training runs."""
+"""This draws the charts of training runs."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""The comparison of runs, step by step, and its verdict."""
+"""This compares runs step by step, and gives the verdict."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Where two runs first differ within a step, and what may be the cause."""
+"""This finds where two runs first differ within a step, and guesses at the cause."""
 
 import math
 from collections.abc import Callable, Iterator

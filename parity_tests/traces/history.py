@@ -1,4 +1,4 @@
-"""The curves of a run, in memory that does not grow with its length."""
+"""This keeps the curves of a run, in memory that does not grow with its length."""
 
 import msgspec
 

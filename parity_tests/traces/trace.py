@@ -1,4 +1,4 @@
-"""The format of a trace, and its reader."""
+"""This is the format of a trace, and its reader."""
 
 import math
 import re

@@ -1,1 +1,1 @@
-"""`amp-parity train`: whole models in Python and Java, compared after every step."""
+"""`amp-parity train` trains a model in Python and Java, and compares them after every step."""

@@ -1,4 +1,4 @@
-"""The report of `amp-parity train`."""
+"""This is the report of `amp-parity train`."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""The processes that train."""
+"""This starts the processes that train."""
 
 import sys
 import tempfile

@@ -1,4 +1,4 @@
-"""A user's model in `train`."""
+"""This prepares a user's model for `train`."""
 
 import json
 import logging

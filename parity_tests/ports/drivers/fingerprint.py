@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-_PACKAGES = ("parity_tests", "python_ref", "torch", "hypothesis", "msgspec", "numpy")
-_VARIABLES = re.compile("PYTHON|PYTORCH|TORCH|ATEN|MKL|DNNL|ONEDNN|OMP|LD_|DYLD_|HYPOTHESIS")
+_PACKAGES = ("parity_tests", "python_ref", "torch", "msgspec", "numpy")
+_VARIABLES = re.compile("PYTHON|PYTORCH|TORCH|ATEN|MKL|DNNL|ONEDNN|OMP|LD_|DYLD_")
 _NOT_CODE = ("__pycache__", "include")
 
 

@@ -133,13 +133,13 @@ class KnownFailures:
             return False
         names = {*CASES, *map(_listed_name, self.entries)}
         if not entries:
-            return reader.version > 1
+            return reader.has_our_heading
         return entries.keys() <= names or any(e.pins or e.digests for e in entries.values())
 
 
 class _Reader:
     def __init__(self, path: Path) -> None:
-        self._path, self.version, self._pins_read = path, 1, 0
+        self._path, self.has_our_heading, self._pins_read = path, False, 0
         self._digests: dict[int, dict[str, str]] = {}
         self._entries: dict[str, Entry] = {}
         self._comments: list[str] = []
@@ -193,9 +193,9 @@ class _Reader:
         if name == "version":
             if reason not in ("1", "2", "3"):
                 raise CouldNotRun(f"{where}: only versions 1 to 3 are known. Upgrade amp-parity.")
-            self.version = int(reason)
+            self.has_our_heading = reason == str(VERSION)
         elif name == "edition":  # version 2 has this line, which no longer means anything
-            pass
+            self.has_our_heading = True
         elif not reason:
             raise CouldNotRun(f"{where}: {name} has no reason. Write `{name}: why it differs`.")
         elif name in self._entries and (self._entries[name].pins or self._entries[name].digests):

@@ -1,4 +1,4 @@
-"""Runs a training loop on a port until its memory stands still, or has plainly not."""
+"""This runs a training loop on a port until its memory stands still, or has plainly not."""
 
 import time
 from collections import defaultdict

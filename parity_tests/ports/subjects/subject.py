@@ -53,7 +53,7 @@ class Subject:
         self.begin(ANSWER_SECONDS)
 
     def begin(self, patience: float) -> None:
-        """For a new check, to which it does not matter how earlier ones went."""
+        """Prepares for a new check, to which it does not matter how earlier ones went."""
         self._patience, self._restarts_left = patience, _RESTARTS
 
     def start(self) -> Child:
@@ -115,7 +115,7 @@ class Subject:
         return replies
 
     def kill(self) -> None:
-        """Safe from any thread. The subject is not started again in this check."""
+        """Any thread may call this. The subject is not started again in this check."""
         self._restarts_left = -1
         if child := self._child:
             child.kill()
