@@ -1,6 +1,6 @@
 """These cases try what operators do in a region, and when a weight's cached cast goes stale."""
 
-from parity_tests.cases.case import INF, REJECTED, Expect, Script, case, scaler
+from parity_tests.cases.case import INF, REJECTED, Expect, Script, backward, case, scaler
 from parity_tests.protocol import ops
 
 _POLICY: dict[ops.Operator, str] = {

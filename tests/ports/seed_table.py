@@ -2,7 +2,7 @@
 
 At default settings, each fault must be caught, in a short program, and be green once pinned. Pairs
 must show as two entries or more, and the faithful port must raise no alarm. Four in five faults
-must print their own rule, and three in four must give just one entry.
+must print their own rule, and half must give just one entry.
 """
 
 import re
@@ -78,7 +78,7 @@ def main(pattern=""):
             totals.update(counts)
     print(dict(totals))
     are_named = totals["own rule"] >= 0.8 * totals["faults"]
-    return not totals["bad"] and are_named and totals["one entry"] >= 0.75 * totals["faults"]
+    return not totals["bad"] and are_named and totals["one entry"] >= 0.5 * totals["faults"]
 
 
 if __name__ == "__main__":

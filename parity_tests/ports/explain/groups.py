@@ -8,11 +8,12 @@ from parity_tests.cases import Case
 from parity_tests.ports.explain.shrink import Shrinker
 from parity_tests.ports.explain.symptoms import Example, Symptom
 from parity_tests.protocol.features import Feature
+from parity_tests.protocol.ops import needs_of
 
 _SAMPLES = 2  # the most random programs that are shrunk for one symptom
 # A program needs these in order to get anywhere, so that two share one says little.
 _COMMON = {
-    "gradient is inf", "gradient is small", "growth_interval", "several update", "several enter",
+    "gradient is inf", "growth_interval", "several update", "several enter",
     "unscale", "add_parameters", "set_gradient",
 }  # fmt: skip
 _LEADS_TO = {
@@ -37,9 +38,14 @@ class Group:
     shortest: Example
     members: list[Member] = field(default_factory=list)
 
+    @property
+    def is_only_searched(self) -> bool:
+        return not any(member.case for member in self.members)
+
     def explains(self, example: Example) -> bool:
         """Tells whether a program would probably shrink to this group's."""
-        return example.symptom == self.shortest.symptom and self.shortest.traits <= example.traits
+        is_alike = example.symptom == self.shortest.symptom
+        return is_alike and self._is_within(example) and self.shortest.traits <= example.traits
 
     def is_all_about(self, example: Example) -> bool:
         return self.explains(example) and example.traits - _COMMON <= self.shortest.traits
@@ -50,16 +56,26 @@ class Group:
         follows = theirs.field in (ours.field, *_LEADS_TO.get(ours.field, ()))
         if unusual := self.shortest.traits - _COMMON:
             return unusual <= other.traits and (follows or ours.call == theirs.call)
-        is_another_move = ours.call == "update" and theirs.move not in (ours.move, "", "rejects")
-        return follows and not is_another_move and ours.is_finite == theirs.is_finite
+        is_same_kind = theirs.move in (ours.move, "") and ours.is_finite == theirs.is_finite
+        return follows and is_same_kind and ours.field != "rejected" and self._is_within(other)
+
+    def may_cover(self, other: Example) -> bool:
+        """What only the search has found is taken more loosely, since it gets there by detours."""
+        ours, theirs = self.shortest, other
+        is_same_answer = ours.symptom.field == theirs.symptom.field and (
+            repr(ours.differences[0].got) == repr(theirs.differences[0].got)
+        )
+        is_alike = is_same_answer or bool(ours.traits & theirs.traits - _COMMON)
+        return is_alike and ours.symptom.is_finite == theirs.symptom.is_finite
 
     def nearest_case(self, examples: Mapping[Case, Example]) -> Case | None:
         """Returns the plainest case that is about this group's symptom, and else the first."""
-        field = self.shortest.symptom.field
+        field, program = self.shortest.symptom.field, self.shortest.program
 
         def distance(case: Case) -> tuple[int, ...]:
             answers = examples[case].trial.reply.observations
             return (
+                not (self.explains(examples[case]) and needs_of(program) <= case.needs),
                 case.area != "profile" and field == "scale",
                 _SEEN_WITH.get(field) not in case.needs,
                 len(case.needs),
@@ -68,6 +84,11 @@ class Group:
             )
 
         return min(examples, key=distance, default=None)
+
+    def _is_within(self, example: Example) -> bool:
+        """Tells whether the example makes the calls of this group's program, in that order."""
+        calls = (op.kind for op in example.program)
+        return all(op.kind in calls for op in self.shortest.program)
 
 
 def grouped(members: Iterable[Member], shrinker: Shrinker) -> list[Group]:
@@ -95,9 +116,11 @@ def grouped(members: Iterable[Member], shrinker: Shrinker) -> list[Group]:
 
 def _merged(groups: list[Group]) -> list[Group]:
     merged: list[Group] = []
-    for group in sorted(groups, key=lambda group: _plainness(group.shortest)):
-        akin = (g for g in merged if g.explains(group.shortest) or g.is_akin_to(group.shortest))
-        if plainer := next(akin, None):
+    for group in sorted(groups, key=lambda g: (g.is_only_searched, _plainness(g.shortest))):
+        example = group.shortest
+        akin = [other for other in merged if other.explains(example) or other.is_akin_to(example)]
+        akin += (other for other in merged if group.is_only_searched and other.may_cover(example))
+        if plainer := next(iter(akin), None):
             plainer.members += group.members
         else:
             merged.append(group)

@@ -48,8 +48,8 @@ class Shrinker:
         seen = {wire.encode(self._best.program)}  # so that it cannot go round in a circle
         candidates = map(repaired, simpler(self._best.program))
         while self._spent < self._limit and (batch := list(islice(candidates, _BATCH))):
-            fitting = [program for program in batch if 0 < len(program) <= len(self._best.program)]
-            for found in self._examples_in(fitting):
+            short = [program for program in batch if 0 < len(program) <= len(self._best.program)]
+            for found in self._examples_in(short):
                 if found.symptom == self._best.symptom and wire.encode(found.program) not in seen:
                     seen.add(wire.encode(found.program))
                     self._best, candidates = found, map(repaired, simpler(found.program))

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
+from operator import or_
 from typing import NamedTuple
 
 from msgspec.structs import asdict
@@ -30,6 +31,7 @@ class Symptom(NamedTuple):
     field: str
     move: str  # the oracle's; a program in which it makes another shows another fault
     is_finite: bool  # the port's scale
+    error: str  # the oracle's, which tells one misuse from another
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,8 @@ class Example:
         field = min((field_of(d.path) for d in self.differences), key=_FIELDS.index)
         scale = self.trial.reply.observations[-1].scale
         is_finite = field != "scale" or math.isfinite(scale or 0)
-        return Symptom(self.program[-1].kind, field, _oracles_move(self.trial), is_finite)
+        move, error = _oracles_move(self.trial), self.trial.expected[-1].message
+        return Symptom(self.program[-1].kind, field, move, is_finite, error)
 
     @cached_property
     def traits(self) -> frozenset[str]:
@@ -57,21 +60,26 @@ class Example:
 
 
 def examples_in(trial: Trial) -> Iterator[Example]:
-    """Yields the first differences, since later ones may only follow from them.
-
-    A saved key that is missing must not hide all that comes later, and a wrong scale must not hide
-    wrong tensors at the same call.
-    """
-    missing = [d for d in trial.differences if _is_a_missing_key(d)]
-    others = [d for d in trial.differences if not _is_a_missing_key(d)]
-    if others:
-        first = _first_of(others, trial)
-        of_scale = [d for d in first.differences if field_of(d.path) in ("scale", "state")]
-        rest = [d for d in first.differences if d not in of_scale]
-        parts = [first.differences] if first.symptom.field == "rejected" else [rest, of_scale]
-        yield from (Example(first.trial, part) for part in parts if part)
-    if missing and not (others and others[0].index <= missing[0].index):
-        yield _first_of(missing, trial)
+    """Yields the differences of each call, up to one that later ones may only follow from."""
+    seen: set[str] = set()
+    wrong: list[Difference] = []  # after the call before
+    for index, group in groupby(trial.differences, lambda difference: difference.index):
+        is_step = isinstance(trial.program[index], ops.Step | ops.Unscale)
+        if is_step and any(d.index == index - 1 and not _is_a_missing_key(d) for d in wrong):
+            return
+        wrong = list(group)
+        if not (new := [difference for difference in wrong if difference.path not in seen]):
+            continue
+        seen |= {difference.path for difference in new}
+        of_scale = [d for d in new if field_of(d.path) in ("scale", "state")]
+        rest = [d for d in new if d not in of_scale]
+        is_rejection = any(difference.path == "rejected" for difference in new)
+        for differences in filter(None, [new] if is_rejection else [rest, of_scale]):
+            yield Example(trial.up_to(index), differences)
+        # Nothing reads a key that is missing, or the gradients that a step leaves behind.
+        left_behind = (is_step and field_of(d.path) == "gradients" for d in new)
+        if not all(map(or_, map(_is_a_missing_key, new), left_behind)):
+            return
 
 
 def field_of(path: str) -> str:
@@ -88,9 +96,16 @@ def _traits(op: ops.Op) -> Iterator[str]:
             yield from (f"scale is {kind}" for kind in _kinds(value) if value != 65536)
         elif name in ("gradients", "values"):
             numbers = set(chain(*value.values()) if isinstance(value, dict) else value)
-            yield from (f"gradient is {kind}" for n in numbers for kind in _kinds(n) if n != 0.25)
+            yield from (
+                f"gradient is {kind}" for n in numbers for kind in _kinds(n) if kind != "small"
+            )
         elif name == "shape" and math.prod(value) > 4:
             yield "long tensor"
+        elif name == "growth_interval" and value < 1:
+            yield "no interval"
+        elif name == "dtype" and value and isinstance(op, ops.Scale | ops.Enter):
+            if value != defaults[name]:
+                yield "float16" if value == "float16" and op.kind == "enter" else "other dtype"
         elif name in defaults and value != defaults[name]:
             yield f"{name} is {value}" if isinstance(value, str | bool) else name
 
@@ -114,15 +129,8 @@ def _is_a_missing_key(difference: Difference) -> bool:
     return field_of(difference.path) == "state" and is_absent
 
 
-def _first_of(differences: list[Difference], trial: Trial) -> Example:
-    index = differences[0].index
-    return Example(trial.up_to(index), [d for d in differences if d.index == index])
-
-
 def _oracles_move(trial: Trial) -> str:
     before, after = (trial.expected * 2)[-2:]
-    if after.rejected:
-        return "rejects"
     if isinstance(trial.program[-1], ops.Step):
         return "skips" if repr(before.parameters) == repr(after.parameters) else "steps"
     if not isinstance(trial.program[-1], ops.Update):
