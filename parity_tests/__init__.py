@@ -1,4 +1,4 @@
-"""This is the public API, which docs/your-own-tests.md describes. Everything else is private.
+"""This is the public API of docs/guide-scaler-and-autocast.md. Everything else is private.
 
 The names are imported on first use, so that a child process loads only what it needs.
 """

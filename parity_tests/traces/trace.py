@@ -106,7 +106,7 @@ class Trace:
                     raise CouldNotRun(f"{where}: {order}. Give each run a file.")
         except _UNREADABLE as error:
             if text.endswith(b"\n"):
-                self.damage = f"{where}: {error}. docs/traces.md has the format."
+                self.damage = f"{where}: {error}. docs/formats.md has the format."
             else:
                 self.is_cut_short = True  # its writer was killed
         except CouldNotRun as damage:

@@ -1,6 +1,6 @@
 """Faults that leave a few weights under plain SGD right, and still spoil a real run.
 
-Together with the others, there is one for each thing that docs/detection.md says a loop can see.
+With the others, they cover "What the check sees" in docs/guide-scaler-and-autocast.md.
 """
 
 import collections
