@@ -52,7 +52,7 @@ def check(
     reports = Reports("check", json=json, html=html, junit=junit)
     require_safe(reports.outputs, [known_failures, write_known_failures])
     if write_known_failures:  # the list may be the input too, since writing it keeps what is in it
-        require_safe([(known or KnownFailures()).output(write_known_failures)])
+        (known or KnownFailures()).output(write_known_failures)
         if write_known_failures.is_file():
             kept = KnownFailures.read(write_known_failures)
             known = replace(kept, entries={**(known or kept).entries, **kept.entries})

@@ -4,7 +4,6 @@ import logging
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from os import PathLike
 from textwrap import shorten
 from typing import Literal, get_args
@@ -65,8 +64,9 @@ def check(
     choice = OracleChoice.of(oracle, profile)
     all_ours = [*cases_for(device), *choice.profile_cases()]
     given = [*all_ours, *known.found_cases()] if cases is None else list(cases)
-    if len({case.name for case in given}) < len(given):
-        raise ValueError("Two cases have the same name. Give each its own.")
+    names = {case.name for case in given} - {part.name for part in parts()}
+    if len(names) < len(given):
+        raise ValueError("Two cases, or a case and a search, have the same name. Rename one.")
     known = known.for_cases(given)
     chosen = [case for case in given if matches(keyword, case.name)]
     searches = [part for part in parts(examples, seed) if matches(keyword, part.name)]
@@ -95,25 +95,26 @@ def check(
         report = Report(plan, seed, list(_limits(plan, chosen, examples, keyword)), outcomes, known)
 
         # The verdict stands by now. All that follows only puts it into words.
-        to_pin: dict[str, Entry] = {}
-        for grader, subject, of_port in zip(graders, first.ports, graded, strict=True):
-            explainer = Explainer(grader, first, subject, planned)
-            report.faults += explainer.faults_in(of_port)
-            to_pin |= explainer.entries_for(of_port)
-        report.faults.sort(key=lambda f: (list(HARMS).index(f.harm), -len(f.seen_in), f.cause))
-        # A search that did not run keeps its pins.
-        ran = {outcome.name for outcome in graded[0]}
-        report.pinned = known.renewed(
-            ({n: e for n, e in known.entries.items() if n not in ran} | to_pin).items()
-        )
-        advice = []
-        if cases is None and any(fault.harm == "scale" for fault in report.faults):
-            with suppress(CouldNotRun):
-                advice.append(profile_hint(first, plan))
-        if has_a_list and any(outcome.status == "failed" for outcome in outcomes):
-            flags = explainer.flags if cases is None and oracle is None else None
-            advice.append(_how_to_pin(known, flags, seed=seed, examples=examples, level=level))
-        report.advice = "\n".join(filter(None, advice))
+        explainers = [
+            Explainer(g, first, p, planned) for g, p in zip(graders, first.ports, strict=True)
+        ]
+        try:
+            for explainer, of_port in zip(explainers, graded, strict=True):
+                report.faults += explainer.faults_in(of_port)
+            if cases is None and any(fault.harm == "scale" for fault in report.faults):
+                report.advice.append(profile_hint(first, plan))
+        except Exception as error:
+            report.advice.append(f"Not every failure could be explained: {error!r}")
+    to_pin: dict[str, Entry] = {}
+    for explainer, of_port in zip(explainers, graded, strict=True):
+        to_pin |= explainer.entries_for(of_port)
+    report.pinned = known.after_a_check(
+        {o.name for o in graded[0] if o.name not in left_out or o.status == "failed"}, seed, to_pin
+    )
+    report.faults.sort(key=lambda f: (list(HARMS).index(f.harm), -len(f.seen_in), f.cause))
+    if has_a_list and any(outcome.status == "failed" for outcome in outcomes):
+        flags = explainer.flags if cases is None and oracle is None else None
+        report.advice.append(_how_to_pin(known, flags, seed=seed, examples=examples, level=level))
     report.seconds = time.monotonic() - start
     return report
 

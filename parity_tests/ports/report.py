@@ -34,7 +34,7 @@ class Report(BaseReport):
     outcomes: list[Outcome]  # these alone decide the exit status
     pinned: KnownFailures
     faults: list[Fault] = field(default_factory=list)
-    advice: str = ""
+    advice: list[str] = field(default_factory=list)
     seconds: float = 0
     has_replay_files: bool = False
 
@@ -66,9 +66,7 @@ class Report(BaseReport):
     def remarks(self) -> list[str]:
         """These are the things to say beside the faults, each of them once."""
         said = (o for o in self.outcomes if o.status in ("failed", "could not run", "passed"))
-        return list(
-            filter(None, dict.fromkeys([*(o.reason for o in said), *self.advice.splitlines()]))
-        )
+        return list(filter(None, dict.fromkeys([*(o.reason for o in said), *self.advice])))
 
     def headline(self) -> str:
         oracle = self.plan.oracle_title
@@ -111,7 +109,7 @@ class Report(BaseReport):
             "not_offered": self.not_offered,
             "limits": self.narrowed_by,
             "seed": self.seed,
-            "advice": self.advice,
+            "advice": " ".join(self.advice).strip(),
             "faults": [{"kind": f.kind, "calls": f.calls, **vars(f)} for f in self.faults],
             "cases": [
                 {"name": o.name, "area": o.area, "status": o.status, "reason": o.reason}

@@ -104,8 +104,9 @@ for line in sys.stdin:
         except AssertionError:
             answer["rejected"] = True
         handles += MOODS.count("leaks") * (op == "update")
+        counts = {"handles": handles, "tensors": handles if "hoards" in MOODS else 0}
         if "mute" not in MOODS:
-            answer["memory"] = {"handles": handles} if op == "count_memory" else {}
+            answer["memory"] = counts if op == "count_memory" else {}
             answer["parameters"] = {"p": [repr(port.p)]}
             answer["gradients"] = {} if port.gradient is None else {"p": [repr(port.gradient)]}
             answer["scale"] = None if port.scale is None else repr(port.scale)

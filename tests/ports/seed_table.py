@@ -1,8 +1,8 @@
 """python -m tests.ports.seed_table [REGEX] gives each planted fault a whole check.
 
-At default settings, each fault must be caught, in a short program, and be green once pinned. Pairs
-must show as two entries or more, and the faithful port must raise no alarm. Four in five faults
-must print their own rule, and half must give just one entry.
+With all cases and a short search, each fault must be caught, in a short program, and be green once
+pinned. Pairs must show as two entries or more, and the faithful port must raise no alarm. Four in
+five faults must print their own rule, and half must give just one entry.
 """
 
 import re
@@ -20,7 +20,7 @@ from tests.ports.planted.ruinous import LEAK
 from tests.ports.planted.switch import FAULTS
 from tests.ports.planted.trials import causes, planting
 
-SEEDS, SHORT = range(20), 12
+SEEDS, EXAMPLES, SHORT = range(20), 75, 12
 # These cannot be shown in fewer calls.
 NEEDS_MORE = {"stops backing off after ten", "nests 16 deep at most"}
 
@@ -28,7 +28,8 @@ NEEDS_MORE = {"stops backing off after ten", "nests 16 deep at most"}
 def alone(name, plant):
     fault = FAULTS[name]
     idle = "scaler" if fault.GradScaler is faithful.GradScaler else "autocast"
-    check = partial(plant, name, keyword="memory" if fault.case == LEAK else f"not search-{idle}")
+    keyword = "memory" if fault.case == LEAK else f"not (memory or search-{idle})"
+    check = partial(plant, name, keyword=keyword, examples=EXAMPLES)
     report = check()
     calls = min((len(found.program) for found in report.faults), default=0)
     with tempfile.TemporaryDirectory() as folder:
@@ -47,7 +48,7 @@ def alone(name, plant):
 
 
 def together(pair, plant):
-    found = causes(plant(*pair))
+    found = causes(plant(*pair, keyword="not memory", examples=EXAMPLES))
     is_good = len(found) > 1
     print(pair, found, "" if is_good else "BAD", flush=True)
     return {"bad": not is_good, "pairs": 1}

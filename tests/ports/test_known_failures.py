@@ -5,11 +5,12 @@ import random
 import shlex
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
 
-from parity_tests import KnownFailures, Port, check
+from parity_tests import CouldNotRun, KnownFailures, Port, check
 from parity_tests.cases import CASES
 from parity_tests.ports.explain.explainer import Explainer
 from parity_tests.ports.subjects.subject import Subject
@@ -161,7 +162,7 @@ def test_an_unpinned_list_is_red_with_the_command_that_migrates_it(tmp_path):
     port = Port.command(bare_port("floors"))
     report = check(port, known=file, keyword="scale-has-no-floor", seed=3)
     assert report.exit_status == 1
-    command = shlex.split(report.advice.partition("run: ")[2])
+    command = shlex.split(report.advice[-1].partition("run: ")[2])
     assert command[1:] == [
         "check", "--command", bare_port("floors"), "--seed=3", "--write-known-failures", str(file),
     ]  # fmt: skip
@@ -178,6 +179,40 @@ def test_pinning_again_keeps_reasons_comments_and_cases_that_did_not_run(plant, 
         "# First", "second-step: we allow it", "# Mended", "scale-has-no-floor: clamped",
         "scale-has-no-small-floor: clamped", "# Last",
     ]  # fmt: skip
+
+
+def test_an_explanation_that_fails_changes_neither_the_verdict_nor_the_pins(plant, monkeypatch):
+    monkeypatch.setattr(Explainer, "faults_in", Mock(side_effect=IndexError))
+    report = plant("floor at 1", cases=[FLOOR])
+    assert (report.exit_status, "could be explained" in report.text()) == (1, True)
+    plant("floor at 1", cases=[FLOOR], known=report.pinned).require_parity()
+
+
+def test_a_pin_of_a_path_that_does_not_exist_is_red(plant, tmp_path):
+    (file := tmp_path / "k").write_text(f"{FLOOR.name}: x\ncall 4: scale, state.scale, sclae = 1.0")
+    assert causes(plant("floor at 1", cases=[FLOOR], known=file)) == ["pinned-sclae-at-update"]
+
+
+def test_writing_keeps_all_that_the_check_did_not_try_and_the_users_remarks(plant, tmp_path):
+    pins = f"    seed 1: {'a' * 12}={'b' * 12}\n"
+    text = (
+        "version: 3\n\n# Inside\nscale-has-no-floor: mine\n"
+        "    call 4: scale, state.scale = 1.0  # my remark\n\n"
+        f"second-step: not tried\n\nsearch-scaler-1: another seed\n{pins}\nsearch-model-2: bare\n"
+    )
+    inside = text.replace("# Inside\n", "").replace("    call 4", "# Inside\n    call 4")
+    (file := tmp_path / "k").write_text(inside.replace("second-step: not tried\n", ""))
+    plant("floor at 1", cases=[FLOOR], known=file).pinned.write(file)
+    assert file.read_text() == text.replace("second-step: not tried\n\n", "")
+    file.write_text(text)
+    plant(cases=[], examples=1, keyword="scaler").pinned.write(file)
+    assert file.read_text() == text
+
+
+def test_a_damaged_list_is_not_written_over_and_the_error_says_what_to_mend(tmp_path):
+    (file := tmp_path / "k").write_bytes("scale-has-no-floor: für uns".encode("cp1252"))
+    with pytest.raises(CouldNotRun, match="Save it as UTF-8"):
+        KnownFailures().write(file)
 
 
 def test_a_pinned_case_that_passes_or_can_no_longer_run_is_red(plant):

@@ -33,8 +33,9 @@ def test_a_command_can_offer_its_own_count_and_a_leak_can_be_pinned(leak_rounds)
     report = check(leaking, cases=LEAK)
     assert report.summaries == ["Leak: <b>bare</b> leaks handles: 1 in each update()"]
     check(leaking, cases=LEAK, known=report.pinned).require_parity()
-    worse = Port.command(bare_port("counts", "leaks", "leaks"))
-    assert check(worse, cases=LEAK, known=report.pinned).exit_status == 1
+    for more in ("leaks", "hoards"):
+        worse = Port.command(bare_port("counts", "leaks", more))
+        assert check(worse, cases=LEAK, known=report.pinned).exit_status == 1
 
 
 def test_a_port_that_offers_to_count_and_does_not_is_no_pass():

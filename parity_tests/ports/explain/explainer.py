@@ -7,8 +7,7 @@ from functools import cached_property
 
 from parity_tests.cases import Case, cases_for
 from parity_tests.cases.memory import NO_LEAK
-from parity_tests.errors import CouldNotRun
-from parity_tests.ports.explain.fault import Fault
+from parity_tests.ports.explain.fault import HARMS, Fault
 from parity_tests.ports.explain.groups import Group, Member, grouped
 from parity_tests.ports.explain.shrink import Shrinker
 from parity_tests.ports.explain.symptoms import Example, examples_in, field_of
@@ -103,7 +102,7 @@ class Explainer:
         self._reasons = dict.fromkeys((case.name for case in cases), reason) | self._reasons
         if not cases:
             entry = Entry(
-                reason, pins_of(example.trial, example.trial.differences), example.program
+                reason, pins_of(example.trial, example.trial.differences, {}), example.program
             )
             self._found[f"{FOUND}{fault.cause}-{digest(example.program)[:4]}"] = entry
 
@@ -134,7 +133,7 @@ class Explainer:
         want, got = example.trial.expected[-1], example.trial.reply.observations[-1]
         headline = f"differs from {self._plan.oracle_title} after call {len(program)}"
         cause = about.name if about else f"{field}-at-{program[-1].kind}"
-        fault = self._fault(cause, _HARMS.get(field, field), headline, program)
+        fault = self._fault(cause, _harm_in(field), headline, program)
         if about:
             fault.rule, fault.whose_rule = about.rule, self._plan.whose_rule
         said = {self._oracle: want.message, self._name: got.message}
@@ -175,7 +174,7 @@ class Explainer:
             field = field_of(next(iter(due)))
             headline = f"no longer answers as pinned, after call {index + 1} of {name}"
             cause = f"pinned-{field}-at-{program[-1].kind}"
-            fault = self._fault(cause, _HARMS.get(field, field), headline, program)
+            fault = self._fault(cause, _harm_in(field), headline, program)
             fault.rule = "A known failure has changed."
             want, got = (
                 {path: text_of(values_in(seen[index]).get(path)) for path in due}
@@ -197,12 +196,14 @@ class Explainer:
         return fault
 
     def _leak(self) -> Fault | None:
-        if not (memory := self._grader.results.memory) or not (leak := memory.leak):
+        if not (memory := self._grader.results.memory) or not memory.leaks:
             return None
+        leak, *others = memory.leaks
         rates = [f"{rate:.3g} in each {call}" for call, rate in leak.by_call.items()]
         rate = ", ".join(rates) or f"{leak.for_each_loop:.3g} in every three iterations"
         fault = self._fault(NO_LEAK.name, "leak", f"leaks {leak.unit}: {rate}", [])
         fault.rule, fault.whose_rule = NO_LEAK.rule, "The rule"
+        fault.notes = [f"It also leaks {other.as_pinned()}" for other in others]
         return fault
 
     def _breakdown(self, trial: Trial) -> Fault:
@@ -229,11 +230,13 @@ class Explainer:
         kept.seen_in = sorted({*earlier.seen_in, *names})
 
     def _try_out(self, programs: list[ops.Program]) -> list[Trial]:
-        try:
-            runnable = list(filter(self._plan.can_run, programs))
-            return self._worker.try_out(self._port, runnable, self._plan.offers)
-        except CouldNotRun:  # the verdict stands, even if the oracle breaks down now
-            return []
+        runnable = list(filter(self._plan.can_run, programs))
+        return self._worker.try_out(self._port, runnable, self._plan.offers)
+
+
+def _harm_in(field: str) -> str:
+    """A list may pin a path that does not exist."""
+    return _HARMS.get(field) or (field if field in HARMS else "expectation")
 
 
 def _operators(trial: Trial) -> Iterator[str]:

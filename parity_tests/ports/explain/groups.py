@@ -65,7 +65,8 @@ class Group:
         is_same_answer = ours.symptom.field == theirs.symptom.field and (
             repr(ours.differences[0].got) == repr(theirs.differences[0].got)
         )
-        is_alike = is_same_answer or bool(ours.traits & theirs.traits - _COMMON)
+        is_same_move = ours.symptom.call == "step" and ours.symptom.move == theirs.symptom.move
+        is_alike = is_same_answer or is_same_move or bool(ours.traits & theirs.traits - _COMMON)
         return is_alike and ours.symptom.is_finite == theirs.symptom.is_finite
 
     def nearest_case(self, examples: Mapping[Case, Example]) -> Case | None:

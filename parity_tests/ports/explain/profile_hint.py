@@ -52,7 +52,7 @@ def _candidates(down: Scales, up: Scales) -> Iterator[Profile]:
         return
     bounds = {
         "min_scale": lowest or -math.inf,
-        "max_scale": highest if highest == up[-9][0] else math.inf,
+        "max_scale": highest if highest == up[-9:][0][0] else math.inf,
     }
     yield Torch(**bounds, hysteresis=moves[0], max_consecutive_skips=min(errors, default=math.inf))
     yield from (Keras(), Jmp(lowest), Flax(lowest), Megatron(lowest, moves[0]))

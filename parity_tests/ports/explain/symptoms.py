@@ -65,7 +65,10 @@ def examples_in(trial: Trial) -> Iterator[Example]:
     wrong: list[Difference] = []  # after the call before
     for index, group in groupby(trial.differences, lambda difference: difference.index):
         is_step = isinstance(trial.program[index], ops.Step | ops.Unscale)
-        if is_step and any(d.index == index - 1 and not _is_a_missing_key(d) for d in wrong):
+        reads_gradients = is_step or isinstance(trial.program[index], ops.ShareBuffer)
+        if reads_gradients and any(
+            d.index == index - 1 and not _is_a_missing_key(d) for d in wrong
+        ):
             return
         wrong = list(group)
         if not (new := [difference for difference in wrong if difference.path not in seen]):

@@ -21,6 +21,7 @@ from parity_tests.protocol import notation
 from parity_tests.protocol.notation import text_of, values_in
 
 _NOT_LISTED = Entry("")
+_STALE = "{} is listed as a known failure, but passes. Take it off the list."
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Grader:
             return outcome("failed", f"{item.name} is pinned, but is now {why}.")
         if isinstance(item, Case) and not item.is_ours:  # it was written in order to be run
             return outcome("could not run", f"{item.name} needs what is {why}.")
-        return outcome("left out", why, entry=entry)
+        return outcome("left out", why)
 
     def _case(self, case: Case) -> Outcome:
         trial, memory = self.results.cases[case.name], self.results.memory
@@ -54,19 +55,19 @@ class Grader:
         if case is NO_LEAK and memory:
             outcome = partial(outcome, seconds=memory.seconds)
             failures += _whatever_is_listed(case, memory.trial)
-            if memory.leak:  # it is a difference too, so that it can be pinned
-                differences = [*differences, Difference(0, "leak", None, memory.leak.as_pinned())]
+            if leaks := " | ".join(sorted(leak.as_pinned() for leak in memory.leaks)):
+                differences = [*differences, Difference(0, "leak", None, leaks)]  # to be pinned
         entry = self.known.entries.get(case.name, _NOT_LISTED)
-        now = replace(entry, pins=pins_of(trial, differences)) if differences else None
+        now = replace(entry, pins=pins_of(trial, differences, entry.pins)) if differences else None
         if now:
             failures += _against_the_pins(trial, entry.pins, now.pins)
         if failures:
             return outcome(_status_of(failures), failures=failures, entry=now)
         if now:
-            return outcome("known", entry.reason, entry=now)
+            caveat = "leaked bytes not compared, since they vary" if case is NO_LEAK else ""
+            return outcome("known", entry.reason, entry=now, caveat=caveat)
         if entry is not _NOT_LISTED:
-            stale = f"{case.name} is listed as a known failure, but passes. Take it off the list."
-            return outcome("failed", stale)
+            return outcome("failed", _STALE.format(case.name))
         if case.is_ours and not self.plan.tries_the_rule(case, trial.expected):
             return outcome("left out", "what it is about cannot come about here")
         return _with_caveats(outcome("passed"), memory if case is NO_LEAK else None)
@@ -94,8 +95,9 @@ class Grader:
         elif pinned and (mended := pinned.keys() & map(digest, result.right)):
             status = "failed"
             reason = f"{len(mended)} of the programs that are pinned in {part.name} now pass."
-        digests = {seed: its for seed, its in {**entry.digests, part.seed: now}.items() if its}
-        to_pin = replace(entry, digests=digests) if digests else None
+        elif entry is not _NOT_LISTED and not entry.digests:
+            status, reason = "failed", _STALE.format(part.name)
+        to_pin = replace(entry, digests={part.seed: now}) if now else None
         return Outcome(
             part.name,
             part.area,
@@ -146,12 +148,17 @@ def _against_the_pins(trial: Trial, old: Pins, now: Pins) -> Iterator[Failure]:
         yield Failure("changed pin", trial, min(changed), changed[min(changed)])
 
 
-def pins_of(trial: Trial, differences: Sequence[Difference]) -> Pins:
-    def remark(difference: Difference) -> str:
-        call = notation.call(trial.program[difference.index]).partition("(")[0]
-        return f"not {text_of(difference.wanted)[:60]}, after {call}()"
-
-    return {(d.index, d.path): (text_of(d.got), remark(d)) for d in differences}
+def pins_of(trial: Trial, differences: Sequence[Difference], old: Pins) -> Pins:
+    """An answer that has not changed keeps its remark, which a user may have written."""
+    pins = {}
+    for difference in differences:
+        index, answer = difference.index, text_of(difference.got)
+        was, remark = old.get((index, difference.path.lower()), ("", ""))
+        if was != answer or not remark:
+            call = notation.call(trial.program[index]).partition("(")[0]
+            remark = f"not {text_of(difference.wanted)[:60]}, after {call}()"
+        pins[index, difference.path] = answer, remark
+    return pins
 
 
 def digest(value: object) -> str:

@@ -1,7 +1,7 @@
 """Known failures are the cases in which a port differs on purpose: why, and exactly how."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from itertools import groupby
@@ -51,41 +51,68 @@ class KnownFailures:
     entries: Mapping[str, Entry] = field(default_factory=dict)
     last_comments: Sequence[str] = ()
     file: Path | None = None
+    # If a check has made it, these are the names that it has tried, and its seed.
+    tried: Set[str] = frozenset()
+    seed: int = 0
 
     @classmethod
     def read(cls, path: str | PathLike[str]) -> Self:
         return cls(*_Reader(Path(path)).read(), Path(path))
 
     def write(self, path: str | PathLike[str]) -> None:
-        """Keeps the reasons and comments of a list that is there already."""
-        output, known = self.output(Path(path)), self._as_listed()
+        """Of a list that is there already, this keeps the words, and whatever was not tried."""
+        known = self._as_listed()
+        output = known.output(Path(path))
+        if output.holds_earlier_output():
+            old = self.read(path)
+            merged = old.after_a_check(known.tried, known.seed, known.entries)
+            more = (line for line in known.last_comments if line not in merged.last_comments)
+            known = replace(merged, last_comments=[*merged.last_comments, *more])
+        blocks = [f"version: {VERSION}"]
+        blocks += ("\n".join(_lines(name, entry)) for name, entry in known.entries.items())
+        blocks += filter(None, ["\n".join(known.last_comments)])
         try:
-            output.require_writable()
-            if output.holds_earlier_output():
-                known = known._with_the_words_of(self.read(path))
-            blocks = [f"version: {VERSION}"]
-            blocks += ("\n".join(_lines(name, entry)) for name, entry in known.entries.items())
-            blocks += filter(None, ["\n".join(known.last_comments)])
             output.write(("\n\n".join(blocks) + "\n").encode())
         except OutputError as error:
             raise CouldNotRun(str(error)) from None
 
     def output(self, path: Path) -> Output:
-        return Output(path, Kind("a list of known failures", self._recognises))
+        """Raises if the file cannot be written, and says why if it may only be a damaged list."""
+        output = Output(path, Kind("a list of known failures", self._recognises))
+        try:
+            output.require_writable()
+        except OutputError as refusal:
+            try:
+                if path.is_file():
+                    self.read(path)
+            except CouldNotRun as damage:
+                raise CouldNotRun(f"{refusal}\nIf it is one, mend it instead. {damage}") from None
+            raise CouldNotRun(str(refusal)) from None
+        return output
 
     def for_cases(self, given: Iterable[Case]) -> Self:
         """Puts each entry under its case's own name, which a file may spell otherwise."""
         names = {_listed_name(case.name): case.name for case in given}
         return replace(self, entries={names.get(n, n): e for n, e in self.entries.items()})
 
-    def renewed(self, entries: Iterable[tuple[str, Entry]]) -> Self:
-        """Returns these entries in the old order, and keeps the comments of those that are gone."""
-        new, comments, ordered = dict(entries), list[str](), {}
+    def after_a_check(self, tried: Set[str], seed: int, entries: Mapping[str, Entry]) -> Self:
+        """Puts in the new entries, and drops those that were tried and have none. Comments stay."""
+        new, comments, kept = dict(entries), list[str](), {}
         for name, old in self.entries.items():
             comments += old.comments
-            if name in new:
-                ordered[name], comments = replace(new.pop(name), comments=comments), []
-        return replace(self, entries=ordered | new, last_comments=[*comments, *self.last_comments])
+            entry = new.pop(name, None if name in tried else old)
+            digests = {its: pins for its, pins in old.digests.items() if its != seed}
+            if entry or digests:
+                entry = entry or replace(old, digests={})
+                # An entry that was not read from a file has only a generated reason.
+                reason = entry.reason if entry.where else old.reason
+                digests |= entry.digests
+                kept[name] = replace(entry, reason=reason, digests=digests, comments=comments)
+                comments = []
+        last_comments = [*comments, *self.last_comments]
+        return replace(
+            self, entries=kept | new, last_comments=last_comments, tried=tried, seed=seed
+        )
 
     def found_cases(self) -> list[Case]:
         return [_case(name, entry) for name, entry in self.entries.items() if entry.program]
@@ -104,26 +131,13 @@ class KnownFailures:
             yield by_name[name]
 
     def _as_listed(self) -> Self:
-        entries = {
-            name if entry.digests else _listed_name(name): entry
-            for name, entry in self.entries.items()
-        }
+        entries = {_listed_name(name): entry for name, entry in self.entries.items()}
         if len(entries) < len(self.entries):
             raise CouldNotRun(
                 "Two cases differ only in letter case, punctuation or after 80 characters, and "
                 "so a list cannot tell them apart. Rename one."
             )
-        return replace(self, entries=entries)
-
-    def _with_the_words_of(self, old: Self) -> Self:
-        """An entry that was not read from a file has only a generated reason."""
-        reasons = {name: entry.reason for name, entry in old.entries.items()}
-        merged = old.renewed(
-            (name, entry if entry.where else replace(entry, reason=reasons.get(name, entry.reason)))
-            for name, entry in self.entries.items()
-        )
-        more = (line for line in self.last_comments if line not in merged.last_comments)
-        return replace(merged, last_comments=[*merged.last_comments, *more])
+        return replace(self, entries=entries, tried=set(map(_listed_name, self.tried)))
 
     def _recognises(self, file: Path) -> bool:
         """Much text reads as `name: reason`, so a list must have pins or our cases."""
@@ -143,6 +157,7 @@ class _Reader:
         self._digests: dict[int, dict[str, str]] = {}
         self._entries: dict[str, Entry] = {}
         self._comments: list[str] = []
+        self._entry_comments: list[str] = []
         self._pins: dict[tuple[int, str], tuple[str, str]] = {}
         self._program: ops.Program = []
 
@@ -159,6 +174,9 @@ class _Reader:
                 self._add_digests(line, where)
             elif line:
                 self._add_entry(line, where)
+            if line and not line.startswith("#") and self._entries:
+                self._entry_comments += self._comments  # they stay with this entry
+                self._comments = []
         return self._entries, self._comments
 
     def _add_op(self, line: str, where: str) -> None:
@@ -201,17 +219,18 @@ class _Reader:
         elif name in self._entries and (self._entries[name].pins or self._entries[name].digests):
             raise CouldNotRun(f"{where}: {name} is listed twice. Take one of them out.")
         else:
-            self._pins, self._program, self._digests = {}, [], {}
+            self._pins, self._program, self._digests, self._entry_comments = {}, [], {}, []
             self._entries[name] = Entry(
-                reason, self._pins, self._program, self._digests, self._comments, where
+                reason, self._pins, self._program, self._digests, self._entry_comments, where
             )
-            self._comments = []
 
 
 def _listed_name(name: str) -> str:
     """A file has one word in lower case for each case, and some words mean something else."""
     word = re.sub(r"[^\w-]+", "-", name.lower())
     is_reserved = word in ("", "version", "edition") or word.startswith("search-")
+    if _SEARCH.fullmatch(name):  # a case cannot have such a name
+        return name
     return (f"case-{word}" if is_reserved else word)[:80]
 
 

@@ -30,14 +30,15 @@ class Leak:
 
     def as_pinned(self) -> str:
         """Returns it without what can vary from one check to the next."""
-        rates = [f"{rate:.3g} in {call}" for call, rate in self.by_call.items()]
-        return "; ".join([self.unit, *(rates if self.unit != BYTES else [])])
+        rates = self.by_call or {"three iterations": self.for_each_loop}
+        amounts = [f"{rate:.3g} in {call}" for call, rate in rates.items()]
+        return "; ".join([self.unit, *(amounts if self.unit != BYTES else [])])
 
 
 @dataclass(frozen=True)
 class Memory:
     trial: Trial  # the last one
-    leak: Leak | None = None
+    leaks: Sequence[Leak] = ()
     left_to_scope: float = 0  # pointers in each loop
     seconds: float = 0  # of the whole measurement
 
@@ -52,12 +53,15 @@ def measure(port: Subject, offers: Set[Feature], adapter: Adapter) -> Memory:
     for set_up, calls in (_as_offered(loop, offers) for loop in memory.LOOPS):
         if calls:
             loop = without_updates(calls) if adapter.step_updates else calls
-            found.append(last := _measure(port, offers, adapter(set_up), loop))
-            if last.leak or last.trial.reply.trouble:
+            found.append(_measure(port, offers, adapter(set_up), loop))
+            if found[-1].trial.reply.trouble:
                 break
-    else:
-        last = max(found, key=lambda seen: (not seen.is_measured, seen.left_to_scope))
-    return replace(last, seconds=time.monotonic() - start)
+    worst = max(
+        found, key=lambda m: (bool(m.trial.reply.trouble), not m.is_measured, m.left_to_scope)
+    )
+    # All of them count, or a pinned leak would excuse another.
+    leaks = {leak.as_pinned(): leak for seen in found for leak in seen.leaks}
+    return replace(worst, leaks=list(leaks.values()), seconds=time.monotonic() - start)
 
 
 def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops.Program) -> Memory:
@@ -75,12 +79,11 @@ def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops
         left = max(rates.pop(LEFT_TO_SCOPE, [0]))
         if not any(_may_grow(unit, seen) for unit, seen in rates.items()):
             break
-    for unit in sorted(rates, key=lambda unit: unit == BYTES):
-        if _grows_steadily(unit, rates[unit]):
-            return Memory(
-                trial, Leak(unit, median(rates[unit]), _by_call(port, set_up, loop, unit))
-            )
-    return Memory(trial, left_to_scope=left)
+    growing = [unit for unit in rates if _grows_steadily(unit, rates[unit])]
+    # Bytes grow with anything else that does, and are too noisy to say more.
+    units = [unit for unit in growing if unit != BYTES] or growing
+    leaks = [Leak(u, median(rates[u]), _by_call(port, set_up, loop, u)) for u in units]
+    return Memory(trial, leaks, left)
 
 
 def _may_grow(unit: str, rates: Sequence[float]) -> bool:

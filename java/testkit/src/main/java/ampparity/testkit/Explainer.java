@@ -38,10 +38,11 @@ record Explainer(String port, String torch, String command) {
         + howToPin(comparison.recorded.name(), comparison.pins(), listed);
   }
 
-  String leak(Leaks.Leak leak, Vectors.Memory memory, Entry listed) {
+  String leak(Leaks.Result result, Vectors.Memory memory, Entry listed) {
+    Leaks.Leak leak = result.leaks().get(0);
     return "%s leaks %s: %s\n\n    The rule: %s\n"
             .formatted(port, leak.unit(), String.join(", ", leak.rates("in each")), memory.rule())
-        + howToPin(memory.name(), leak.pins(), listed);
+        + howToPin(memory.name(), result.pins(), listed);
   }
 
   private static String text(

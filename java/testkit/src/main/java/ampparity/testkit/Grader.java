@@ -41,7 +41,9 @@ final class Grader {
     }
     Comparison comparison = new Comparison(recorded, subject);
     List<Difference> differences = comparison.differences(Map.of());
-    if (differences.isEmpty()) {
+    // The vectors go without some fields, in which the command can have pinned a difference.
+    boolean isPinnedOutOfSight = isPinned && comparison.differences(entry.pins()).isEmpty();
+    if (differences.isEmpty() && !isPinnedOutOfSight) {
       requireNotListed(recorded.name());
       return;
     }
@@ -57,10 +59,10 @@ final class Grader {
 
   void gradeMemory() {
     Leaks.Result result = Leaks.measure(subject, vectors.memory());
-    if (result.leak() != null) {
+    if (!result.leaks().isEmpty()) {
       Entry entry = known.entry(vectors.memory().name());
-      if (entry == null || !entry.pins().equals(result.leak().pins())) {
-        fail(explainer.leak(result.leak(), vectors.memory(), entry));
+      if (entry == null || !entry.pins().equals(result.pins())) {
+        fail(explainer.leak(result, vectors.memory(), entry));
       }
       abort("known: " + entry.reason());
     }

@@ -19,8 +19,13 @@ import java.util.Map;
  * amp-parity check} does, since a leak that is pinned by either is read by both.
  */
 final class Leaks {
-  /** The leak is null if there is none. */
-  record Result(Leak leak, boolean leavesPointersToTheScope, boolean rejects) {}
+  record Result(List<Leak> leaks, boolean leavesPointersToTheScope, boolean rejects) {
+    /** All leaks are pinned, or one would excuse another. */
+    Map<Place, String> pins() {
+      List<String> each = leaks.stream().map(Leak::asPinned).distinct().sorted().toList();
+      return Map.of(new Place(1, "leak"), String.join(" | ", each));
+    }
+  }
 
   record Rate(String call, double amount) {}
 
@@ -30,10 +35,10 @@ final class Leaks {
     }
 
     /** Bytes vary from run to run, so their amounts are not pinned. */
-    Map<Place, String> pins() {
+    String asPinned() {
       List<String> parts = new ArrayList<>(List.of(unit));
       parts.addAll(unit.equals(BYTES) ? List.of() : rates("in"));
-      return Map.of(new Place(1, "leak"), String.join("; ", parts));
+      return String.join("; ", parts);
     }
   }
 
@@ -47,19 +52,17 @@ final class Leaks {
   private final List<LoopCall> loop;
   private boolean rejects;
 
-  /** Returns the first leak of any loop. */
   static Result measure(Subject subject, Vectors.Memory memory) {
+    List<Leak> leaks = new ArrayList<>();
     boolean leavesPointers = false;
     boolean rejects = false;
     for (Vectors.Loop loop : memory.loops()) {
       Result result = new Leaks(subject, loop).measure(memory.rounds(), memory.windows());
-      if (result.leak() != null) {
-        return result;
-      }
+      leaks.addAll(result.leaks());
       leavesPointers |= result.leavesPointersToTheScope();
       rejects |= result.rejects();
     }
-    return new Result(null, leavesPointers, rejects);
+    return new Result(leaks, leavesPointers, rejects);
   }
 
   private Leaks(Subject subject, Vectors.Loop given) {
@@ -102,12 +105,16 @@ final class Leaks {
         break;
       }
     }
+    List<Leak> leaks = new ArrayList<>();
+    // Bytes come last. They grow with anything else that does, and are too noisy to say more.
     for (String unit : rates.keySet()) {
-      if (growsSteadily(unit, rates.get(unit))) {
-        return new Result(new Leak(unit, byCall(unit)), false, rejects);
+      if (growsSteadily(unit, rates.get(unit)) && (leaks.isEmpty() || !unit.equals(BYTES))) {
+        List<Rate> byCall = byCall(unit);
+        Rate overall = new Rate("three iterations", median(rates.get(unit)));
+        leaks.add(new Leak(unit, byCall.isEmpty() ? List.of(overall) : byCall));
       }
     }
-    return new Result(null, leavesPointers, rejects);
+    return new Result(leaks, leavesPointers, rejects);
   }
 
   private static boolean mayGrow(String unit, List<Double> sorted) {

@@ -64,6 +64,16 @@ class TestkitTest {
   }
 
   @Test
+  void aPinThatTheVectorsCannotSeeIsNotStale() throws IOException {
+    String name = "widest-operators-promote";
+    for (String path : List.of("autocast.cache_enabled", "rejected")) {
+      Path known = file(name + ": meant\ncall 1: " + path + " = True");
+      String said = outcomes(Testkit.check(new BundledPort(), known), name).get(name);
+      assertThat(said.equals("known: meant")).isEqualTo(path.startsWith("autocast"));
+    }
+  }
+
+  @Test
   void anEmptyAutocastFails() {
     Small empty =
         new Small() {
