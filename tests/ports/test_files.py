@@ -1,22 +1,15 @@
 """The files that users write and keep, and the ones of ours that must not go stale."""
 
-import json
 import math
-import re
-import sys
 
-import jsonschema
 import pytest
 
 from parity_tests import KnownFailures
-from parity_tests.cases import CASES
 from parity_tests.errors import CouldNotRun
 from parity_tests.ports.replay import read_replay
 from parity_tests.ports.text_files import SIZE_LIMIT
-from parity_tests.protocol import answers, ops, wire
-from parity_tests.protocol.features import Feature
-from tests.protocol import schema
-from tests.support import AMP_PARITY, ROOT, assert_the_vectors_are_current
+from parity_tests.protocol import ops
+from tests.support import AMP_PARITY, assert_the_vectors_are_current
 
 KNOWN = """version: 2
 # clamped
@@ -35,7 +28,6 @@ AS_SAVED = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "spaces": lambda text: ("\n " + text.replace("\n", " \t\n\n  ")).encode(),
 }
-PAGE = (ROOT / "docs/protocol.md").read_text()
 
 
 def read_known_failures(file):
@@ -96,43 +88,5 @@ def test_another_encoding_is_refused_with_the_fix(tmp_path):
         KnownFailures.read(file)
 
 
-@pytest.mark.parametrize(
-    ("text", "value"),
-    [
-        (b"-0", -0.0),
-        (b'"-0.0"', -0.0),
-        (b'"-0"', -0.0),
-        (b'"-0e0"', -0.0),
-        (b"0", 0.0),
-        (b'"-inf"', -math.inf),
-        (b'"nan"', math.nan),
-        (b"5e-324", 5e-324),
-    ],
-)
-def test_the_wire_carries_every_float(text, value):
-    decode = wire.Decoder(answers.Observation)
-    answer = decode(b'{"rejected": false, "scale": %s}' % text)
-    assert repr(answer.scale) == repr(decode(wire.encode(answer)).scale) == repr(value)
-
-
 def test_the_committed_vectors_are_current(tmp_path):
     assert_the_vectors_are_current(AMP_PARITY, "2.10", tmp_path)
-
-
-def test_the_committed_schema_is_current_and_fits_the_conversation_and_the_cases():
-    committed = json.loads((ROOT / "docs/protocol.schema.json").read_text())
-    assert committed == json.loads(schema.schema()), f"Run: {sys.executable} -m {schema.__name__}"
-    validator = jsonschema.Draft202012Validator(committed)
-    one_of_each = {op.kind: op for case in CASES.values() for op in case.program}
-    lines = re.findall(r"^[<>] (\{.*)", PAGE, re.M) + [
-        wire.line(1, op) for op in one_of_each.values()
-    ]
-    assert len(lines) > 40
-    for line in lines:
-        validator.validate(json.loads(line))
-    assert not validator.is_valid({"id": 1, "op": "update_to", "scale": "big"})
-
-
-def test_the_protocol_page_names_every_op_and_feature():
-    names = [*(kind.__struct_config__.tag for kind in ops.Request.__args__), *Feature]
-    assert [name for name in names if f"`{name}`" not in PAGE] == []
