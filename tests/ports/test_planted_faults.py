@@ -53,6 +53,11 @@ def test_two_unrelated_faults_both_show(plant, pair):
     assert set(causes(plant(*pair, cases=[CASES[name] for name in named]))) == set(named)
 
 
+def test_one_case_that_meets_two_faults_lends_its_rule_only_to_its_own(plant):
+    report = plant("floor at 1", "zeroes skipped gradients", cases=[CASES["scale-has-no-floor"]])
+    assert causes(report) == ["scale-has-no-floor", "skipped-gradients-are-kept"]
+
+
 def test_causes_come_first_and_the_most_harmful_first(plant):
     report = plant("takes a second step", "floor at 1", "misses NaN", cases=SHORT)
     assert report.text().startswith(

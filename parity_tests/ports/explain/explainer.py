@@ -107,14 +107,22 @@ class Explainer:
             self._found[f"{FOUND}{fault.cause}-{digest(example.program)[:4]}"] = entry
 
     def _case_about(self, group: Group, trials: Mapping[Case, Trial]) -> Case | None:
-        members = {member.case for member in group.members}
+        members = {(member.case, member.example.symptom) for member in group.members}
+        candidates = {}
+        for case, trial in trials.items():
+            # A case is not about a difference that another follows before it misses an expectation.
+            surprise = case.first_surprise(trial.reply.observations)
+            before = examples_in(trial.up_to(surprise[0] if surprise else 0))
+            last = max((len(example.program) for example in before), default=0)
+            for example in examples_in(trial):
+                belongs = (case, example.symptom) in members or group.is_all_about(example)
+                if belongs and case.is_ours and len(example.program) >= last:
+                    candidates[case] = example
         return group.nearest_case(
             {
                 case: example
-                for case, trial in trials.items()
-                for example in examples_in(trial)
-                if case.is_ours and (case in members or group.is_all_about(example))
-                if self._plan.tries_the_rule(case, trial.expected)
+                for case, example in candidates.items()
+                if self._plan.tries_the_rule(case, trials[case].expected)
             }
         )
 
