@@ -66,7 +66,7 @@ def test_every_fault_of_the_blog_port_is_found(tmp_path):
         "unsupported-dtype-disables",
         "update-needs-a-check",
     }
-    failed = {"factors-multiply-in-double", "shared-parameter-is-unscaled-twice"}
+    failed = {"factors-multiply-in-double", "repeated-parameter-is-checked-twice"}
     assert failed | {"skip-is-per-optimizer"} <= cases(report, "failed")
     assert {"unscale", "state"} <= set(report["not_offered"])
 
