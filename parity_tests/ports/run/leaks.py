@@ -82,7 +82,8 @@ def _measure(port: Subject, offers: Set[Feature], set_up: ops.Program, loop: ops
     growing = [unit for unit in rates if _grows_steadily(unit, rates[unit])]
     # Bytes grow with anything else that does, and are too noisy to say more.
     units = [unit for unit in growing if unit != BYTES] or growing
-    leaks = [Leak(u, median(rates[u]), _by_call(port, set_up, loop, u)) for u in units]
+    by_call = _changes_by_call(port, set_up, loop) if units else {}
+    leaks = [Leak(unit, median(rates[unit]), _rates(unit, by_call[unit])) for unit in units]
     return Memory(trial, leaks, left)
 
 
@@ -97,13 +98,20 @@ def _grows_steadily(unit: str, rates: Sequence[float]) -> bool:
     return usual > FEWEST_BYTES and median(abs(rate - usual) for rate in rates) < usual / 4
 
 
-def _by_call(port: Subject, set_up: ops.Program, loop: ops.Program, unit: str) -> dict[str, float]:
+def _changes_by_call(
+    port: Subject, set_up: ops.Program, loop: ops.Program
+) -> dict[str, dict[str, list[int]]]:
     named = list(memory.named(loop)) * 8
     counted = [op for call, name in named for op in (call, *([ops.CountMemory()] if name else []))]
     trial = _run(port, [*set_up, ops.CountMemory(), *loop * 2, ops.CountMemory(), *counted])
-    changes, names = defaultdict(list), (name for _, name in named if name)
-    for name, change in zip(names, _changes(trial).get(unit, [])[1:], strict=False):
-        changes[name].append(change)
+    by_call: dict[str, dict[str, list[int]]] = defaultdict(dict)
+    for unit, changes in _changes(trial).items():
+        for name, change in zip((name for _, name in named if name), changes[1:], strict=False):
+            by_call[unit].setdefault(name, []).append(change)
+    return by_call
+
+
+def _rates(unit: str, changes: dict[str, list[int]]) -> dict[str, float]:
     rates = {name: (median if unit == BYTES else fmean)(seen) for name, seen in changes.items()}
     traced = [name for name in sorted(rates, key=lambda name: -rates[name]) if rates[name] > 0]
     return {name: rates[name] for name in (traced[:1] if unit == BYTES else traced)}
