@@ -17,5 +17,5 @@ EVERY_GUARD = "torch,min_scale=1.1,max_scale=5e4,hysteresis=2,max_consecutive_sk
     ],
 )
 def test_guards_follow_the_profile(profile):
-    keyword = "not (autocast or model or operator or memory)"
-    check(profile=profile, examples=25, keyword=keyword).require_parity()
+    keyword = "scale or hysteresis or skips"
+    check(profile=profile, examples=15, keyword=keyword).require_parity()

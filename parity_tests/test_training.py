@@ -49,7 +49,7 @@ def bits(file):
 
 
 @pytest.mark.parametrize("precision", long_but(["fp16"], PRECISIONS))
-@pytest.mark.parametrize("workload", WORKLOADS)
+@pytest.mark.parametrize("workload", long_but(["mlp", "optimizers"], WORKLOADS))
 def test_200_steps_are_identical_and_learn(train, workload, precision):
     report = train(Settings(workload, precision)).report
     history = report.sides["java"].history

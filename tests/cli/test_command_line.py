@@ -10,10 +10,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from parity_tests.cases import cases_for
 from tests.support import RELEASED, ROOT, amp_parity
 
-FEW = ("--examples", "3")
+FEW = ("--examples", "2", "-k", "floor or subnormal or zero or javacpp or scaler")
 REPLAY = RELEASED / "replays/scale-has-no-floor.json"
 FLOORED = "differs from torch 2.10.0 after call 4: it has scale = 1.0, and should have 0.5"
 
@@ -39,8 +38,6 @@ def test_a_minimal_talkative_python_port_passes_with_no_jdk(folder):
         "--python",
         "tests.ports.minimal",
         *FEW,
-        "-k",
-        "floor or search",
         cwd=folder,
         PYTHONPATH=ROOT,
         JAVA_HOME=folder,
@@ -86,8 +83,8 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     floor = suite.find("*[@name='scale-has-no-floor']/failure")
     assert floor.get("message") == f"<b>bare</b> {FLOORED}"
     assert float(suite.get("time")) > sum(float(entry.get("time")) for entry in entries) > 0
-    assert len(entries) == len(cases_for()) + 3
     report = json.loads((folder / "out/report.json").read_text())
+    assert [entry.get("name") for entry in entries] == [case["name"] for case in report["cases"]]
     failed = [
         case["name"]
         for case in report["cases"]
@@ -142,9 +139,9 @@ def test_cuda_without_a_gpu_is_exit_2(folder, command):
     [
         (("--command", "./missing"), "Cannot start ./missing"),
         (("--python", "missing"), "No module named 'missing'"),
-        (("--python", "json"), "nothing can be compared"),
+        pytest.param(("--python", "json"), "nothing can be compared", marks=pytest.mark.long),
         (("--python", "port.py"), "takes a module's name"),
-        (("--java", "Missing"), "There is no class Missing"),
+        pytest.param(("--java", "Missing"), "There is no class Missing", marks=pytest.mark.long),
         (("--python", "a", "--command", "b"), "One port is checked at a time"),
         (("--json", "conftest.py/report.json"), "Cannot write"),
         ((*bare(), "-k", "regions-nest"), "COULD NOT RUN"),

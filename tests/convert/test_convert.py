@@ -70,6 +70,7 @@ def test_a_refusal_runs_nothing_and_writes_nothing(tmp_path, monkeypatch, file, 
     assert list(tmp_path.iterdir()) == [source]
 
 
+@pytest.mark.long
 def test_java_names_convert_and_then_takes_the_converted_weights(tmp_path, file):
     torch.save(Mlp(32, 32, 0).state_dict(), tmp_path / "in.pth")
     train = [*java_command(), "mlp", "--steps=1", "--weights"]

@@ -16,6 +16,7 @@ NAN_AT_ONCE = [ops.NewScaler(init_scale=64), iteration(math.nan)]
 EXAMPLE = ROOT / "examples/own_tests"
 
 
+@pytest.mark.long
 def test_from_a_folder_of_their_own_a_failure_prints_the_program_and_the_table(tmp_path):
     folder = shutil.copytree(EXAMPLE, tmp_path / "theirs")
     (folder / "my_port.py").write_text(

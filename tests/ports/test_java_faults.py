@@ -62,6 +62,7 @@ def test_a_leak_is_given_with_its_rate_and_its_call(plant, leak_rounds, name, wo
     assert re.search(f"^Planted leaks {words}", fault.headline)
 
 
+@pytest.mark.long
 def test_a_bounded_cache_is_no_leak(plant):
     report = plant("keeps the last 500 losses", cases=[LEAK])
     assert (report.exit_status, report.remarks) == (0, [])

@@ -124,6 +124,7 @@ def test_the_file_reads_well_and_a_change_shows_both_values(plant, tmp_path):
     assert changed.table()[1] == ["scale", "0.5", "1.0 (0x3f800000)", "nan"]
 
 
+@pytest.mark.long
 def test_what_only_the_search_finds_is_pinned_with_its_program(plant, stored):
     known = stored(searched(plant, "floor at 1").pinned)
     assert any(entry.program for entry in known.entries.values())

@@ -23,6 +23,7 @@ def test_a_leak_is_given_with_its_rate_and_its_call(plant, leak_rounds, name, wo
     assert fault.headline == f"tests.ports.planted.switch leaks {words}"
 
 
+@pytest.mark.long
 def test_a_bounded_cache_is_no_leak(plant):
     plant("keeps the last 500 losses", cases=LEAK).require_parity()
 

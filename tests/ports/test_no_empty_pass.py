@@ -75,6 +75,7 @@ def test_no_old_verdict_is_left(tmp_path):
         assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.long
 def test_a_reader_that_leaves_and_a_hangup_under_nohup_change_nothing(tmp_path):
     command = ["nohup", *AMP_PARITY, "check", "--command", bare_port(), "--json", "r.json"]
     with subprocess.Popen(

@@ -36,6 +36,7 @@ def test_a_wrong_default_interval_shows_without_a_saved_state(tmp_path, monkeypa
     ]
 
 
+@pytest.mark.long
 def test_a_step_that_takes_arguments_must_hand_them_on():
     with planting() as plant:
         report = plant("drops step's arguments", cases=[CASES["finite-step-is-taken"]])
@@ -83,6 +84,7 @@ def test_a_fault_that_shows_everywhere_is_masked_nowhere(plant):
     assert f"{PORT} has no state." in report.summaries[0]
 
 
+@pytest.mark.long
 def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant):
     report = searched(plant, "overflow keeps the tracker")
     assert report.exit_status == 1

@@ -71,6 +71,7 @@ class TestSchedule:
         assert "--profile megatron\n" in schedule("megatron", keyword="backs-off").text()
 
 
+@pytest.mark.long
 def test_a_java_port_can_be_a_schedule_with_fixed_factors(tmp_path):
     classpath = os.pathsep.join(java_build.classpath())
     built = run(["javac", "-cp", classpath, "-d", ".", ROOT / "tests/ports/Shapes.java"], tmp_path)
