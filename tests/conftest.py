@@ -1,7 +1,9 @@
 import os
+from contextlib import closing
 
 import pytest
 
+from parity_tests.ports.subjects.port import Children
 from tests.ports.planted.trials import planting
 from tests.support import ROOT, installed_apart
 
@@ -33,3 +35,26 @@ def leak_rounds(monkeypatch, request):
 def transformers(tmp_path_factory):
     """The folder that it is installed in."""
     return installed_apart(ROOT / "examples/fine_tuning/requirements.txt", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def shared_children():
+    with closing(Children()) as children:
+        children.cache  # noqa: B018 (it takes its fingerprint now)
+        yield children
+
+
+@pytest.fixture(autouse=True)
+def one_oracle(shared_children, monkeypatch):
+    """Each check would otherwise start its own torch, and take the cache's fingerprint anew."""
+    subjects = Children.subjects
+
+    def shared_if_an_oracle(children, port, device, role):
+        is_shared = role.startswith("oracle") and port._launchers[0](device).is_ours
+        found = subjects(shared_children if is_shared else children, port, device, role)
+        if is_shared and found[0]._restarts_left < 0:  # a check that raised has killed it
+            found[0].close()
+        return found
+
+    monkeypatch.setattr(Children, "subjects", shared_if_an_oracle)
+    monkeypatch.setattr(Children, "cache", shared_children.cache)

@@ -49,6 +49,7 @@ def test_a_minimal_talkative_python_port_passes_with_no_jdk(folder):
     assert result.stdout.count("not offered") == 1
 
 
+@pytest.mark.long
 def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     files = ("--junit", "out/junit.xml", "--json", "out/report.json", "--html", "out/page.html")
     result = amp_parity("check", *bare("floors", "crashes"), *FEW, *files, cwd=folder)
@@ -112,6 +113,18 @@ def test_a_fault_and_a_crash_from_report_to_replay_to_known_failures(folder):
     mended = amp_parity("check", *bare(), *known, cwd=folder)
     assert mended.returncode == 1
     assert "scale-has-no-floor is listed as a known failure, but passes" in mended.stdout
+
+
+def test_a_difference_is_red_until_it_is_pinned_and_then_as_long_as_it_stays(folder):
+    (folder / "known.txt").write_text("scale-has-no-floor: on purpose\n")
+    floored = ("check", *bare("floors"), "-k", "scale-has-no-floor")
+    written = amp_parity(*floored, "--write-known-failures", "known.txt", cwd=folder)
+    assert (written.returncode, FLOORED in written.stdout) == (0, True)
+    assert "NO PARITY" in written.stdout
+    assert ": on purpose\n    call 4: scale = 1.0" in (folder / "known.txt").read_text()
+    assert amp_parity(*floored, "--known-failures", "known.txt", cwd=folder).returncode == 0
+    mended = ("check", *bare(), *floored[-2:], "--known-failures", "known.txt")
+    assert amp_parity(*mended, cwd=folder).returncode == 1
 
 
 def test_the_version_is_that_of_the_package(folder):

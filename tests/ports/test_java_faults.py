@@ -68,6 +68,7 @@ def test_a_bounded_cache_is_no_leak(plant):
     assert (report.exit_status, report.remarks) == (0, [])
 
 
+@pytest.mark.long
 def test_a_port_that_needs_the_callers_scope_is_told_so_and_passes(plant):
     report = plant("needs the caller's scope", cases=[LEAK])
     assert report.remarks[0].startswith("The port leaves about 1 pointers in each iteration")
@@ -86,6 +87,7 @@ def test_what_only_java_can_get_wrong_is_caught(plant, name, case, words):
     assert words in plant(name, cases=[CASES[case]]).text()
 
 
+@pytest.mark.long
 def test_a_loop_that_is_rejected_does_not_count_as_free_of_leaks(plant):
     report = plant("leaves a guard open", cases=[LEAK])
     assert (report.exit_status, "leaks not measured" in report.verdict) == (2, True)

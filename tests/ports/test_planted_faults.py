@@ -14,7 +14,9 @@ PORT = "tests.ports.planted.switch"
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, name):
+def test_a_fault_fails_its_own_case_and_prints_its_rule(plant, leak_rounds, monkeypatch, name):
+    # How short the programs get is for seed_table.py to show.
+    monkeypatch.setattr("parity_tests.ports.explain.shrink._BUDGET", 50)
     fault = FAULTS[name]
     report = plant(name, cases=[CASES[fault.case]])
     assert {outcome.name: outcome.status for outcome in report.outcomes}[fault.case] == "failed"

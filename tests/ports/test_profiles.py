@@ -37,10 +37,27 @@ def test_it_is_told_its_profile_and_passes_that_with_no_list(plant, design, prof
         pytest.param(
             "", "torch,max_scale=4096", "scale-stops-at-the-ceiling", marks=pytest.mark.long
         ),
-        ("", "torch,hysteresis=3", "hysteresis-delays-the-backoff"),
-        ("hysteresis 3, refilled by growth", "torch,hysteresis=3", "hysteresis-is-refilled"),
-        ("megatron, stepping on overflows", "megatron", "inf-skips-the-step"),
-        ("megatron, doubling on overflows", "megatron", "hysteresis-delays-the-backoff"),
+        pytest.param(
+            "", "torch,hysteresis=3", "hysteresis-delays-the-backoff", marks=pytest.mark.long
+        ),
+        pytest.param(
+            "hysteresis 3, refilled by growth",
+            "torch,hysteresis=3",
+            "hysteresis-is-refilled",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "megatron, stepping on overflows",
+            "megatron",
+            "inf-skips-the-step",
+            marks=pytest.mark.long,
+        ),
+        pytest.param(
+            "megatron, doubling on overflows",
+            "megatron",
+            "hysteresis-delays-the-backoff",
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_what_a_profile_asks_for_is_checked(plant, design, profile, cause):

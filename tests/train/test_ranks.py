@@ -114,6 +114,7 @@ def start_ranks(stack, folder, port, *arguments):
 @pytest.mark.parametrize(
     "ending", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)]
 )
+@pytest.mark.long
 def test_when_a_rank_is_lost_the_other_stops_and_the_checkpoint_resumes(tmp_path, ending):
     first_port, second_port = free_ports(2)
     with ExitStack() as stack:
