@@ -51,6 +51,7 @@ def one_oracle(shared_children, monkeypatch):
 
     def shared_if_an_oracle(children, port, device, role):
         is_shared = role.startswith("oracle") and port._launchers[0](device).is_ours
+        is_shared &= "MARK" not in os.environ  # such a test waits for all its processes to end
         found = subjects(shared_children if is_shared else children, port, device, role)
         if is_shared and found[0]._restarts_left < 0:  # a check that raised has killed it
             found[0].close()

@@ -131,8 +131,9 @@ def command(tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("parity_tests.cli.outputs.outlive_the_reader", lambda: None)
-    for work in ("subprocess.Popen", "parity_tests.cli.compare.TraceComparison"):
-        monkeypatch.setattr(work, start)
+    monkeypatch.setattr("subprocess.Popen", start)
+    for work in ("compare.TraceComparison", "vectors.children_of"):
+        monkeypatch.setattr(f"parity_tests.cli.{work}", start)
     return command
 
 
