@@ -6,9 +6,10 @@ from functools import partial
 import torch
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.loop import overflow_law, scale_law
 from parity_tests.loop.faults import Broken, NotShown
-from parity_tests.loop.recorder import record
+from parity_tests.loop.inside.recorder import record
+from parity_tests.loop.laws import overflow as overflow_law
+from parity_tests.loop.laws import scale as scale_law
 from parity_tests.loop.recording import Conditions, Progress, Recording, Rerun
 from parity_tests.loop.report import LoopReport
 from parity_tests.output.text import count

@@ -14,7 +14,8 @@ from torch.amp import GradScaler
 
 import python_ref
 from parity_tests import CouldNotRun, check_loop
-from parity_tests.loop import check, faults, overflow_law
+from parity_tests.loop import check, faults
+from parity_tests.loop.laws import overflow as overflow_law
 from tests.loop.loops import faulty, recipes, right
 from tests.loop.loops.parts import backward, batches, half, loops_in, loss_of, setup, step, train
 from tests.support import ROOT

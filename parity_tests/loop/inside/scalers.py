@@ -7,7 +7,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 import python_ref
-from parity_tests.loop.patches import Patches
+from parity_tests.loop.inside.patches import Patches
 from parity_tests.loop.recording import Conditions
 
 _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}

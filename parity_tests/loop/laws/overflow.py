@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from parity_tests.loop import scale_law
 from parity_tests.loop.faults import Broken, NotShown
+from parity_tests.loop.laws import scale as scale_law
 from parity_tests.loop.recording import (
     MOST_OVERFLOWS,
     Conditions,

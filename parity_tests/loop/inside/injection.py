@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
+from parity_tests.loop.inside.tensors import Weights
 from parity_tests.loop.recording import Overflow, RecordedStep, Slot
-from parity_tests.loop.tensors import Weights
 
 
 class Injection:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from parity_tests.loop.inside.tensors import digest, plain
 from parity_tests.loop.recording import Change, Line
-from parity_tests.loop.tensors import digest, plain
 
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
 

@@ -10,9 +10,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eve
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_step
 from torch.utils._pytree import tree_leaves
 
-from parity_tests.loop.injection import Injection
-from parity_tests.loop.monitor import Monitor
-from parity_tests.loop.patches import Patches, autocast_caches, keep_float32, repeatable, users_line
+from parity_tests.loop.inside.injection import Injection
+from parity_tests.loop.inside.monitor import Monitor
+from parity_tests.loop.inside.patches import (
+    Patches,
+    autocast_caches,
+    keep_float32,
+    repeatable,
+    users_line,
+)
+from parity_tests.loop.inside.scalers import Scalers
+from parity_tests.loop.inside.tensors import Modules, Weights, graph_of, is_finite, parameters_of
 from parity_tests.loop.recording import (
     MOST_OVERFLOWS,
     Conditions,
@@ -25,8 +33,6 @@ from parity_tests.loop.recording import (
     Scaling,
     Update,
 )
-from parity_tests.loop.scalers import Scalers
-from parity_tests.loop.tensors import Modules, Weights, graph_of, is_finite, parameters_of
 from python_ref._autocast import nesting_depth
 
 _MOST_CALLS = 1000  # of one kind within a step; after that, the step is taken never to end

@@ -1,0 +1,1 @@
+"""This is put around the user's code while it runs, and writes down what it does."""
