@@ -1,0 +1,130 @@
+"""This is how tensors and generators are made on the stand-in."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit._builtins import _register_builtin
+from torch.utils._device import DeviceContext, _device_constructors
+
+from parity_tests.loop.gpu import places
+from parity_tests.loop.gpu.patching import operator, register, replace, wrap
+from parity_tests.loop.gpu.places import HOST
+
+# Factories that we do not wrap, and callers in C++, get their memory from one of these.
+_ALLOCATORS = ("empty.memory_format", "empty_strided", "tril_indices", "triu_indices")
+_FROM_NOTHING = (
+    "empty", "zeros", "ones", "full", "arange", "linspace", "eye", "rand", "randn", "randint",
+    "randperm",
+)  # fmt: skip
+_FROM_ANOTHER = (
+    "tensor", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
+    "randint_like", "sparse_coo_tensor", "sparse_csr_tensor",
+)  # fmt: skip
+_METHODS = ("new", "new_tensor", "new_empty", "new_zeros", "new_ones", "new_full")
+_LEGACY = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
+_Generator: Any = torch.Generator
+
+
+def install() -> None:
+    register("CUDA", {name: partial(_make, operator(name)) for name in _ALLOCATORS})
+    _device_constructors()  # it caches the functions that a default device applies to
+    wrap(DeviceContext, "__torch_function__", _on_the_default_device)
+    for name in (*_FROM_NOTHING, *_FROM_ANOTHER, "as_tensor", "asarray"):
+        wrap(torch, name, _convert if name.startswith("as") else _make)
+        _register_builtin(getattr(torch, name), f"aten::{name}")  # or TorchScript would compile it
+    for name in _METHODS:
+        wrap(Tensor, name, _make)
+    wrap(torch, "from_numpy", lambda original, array: places.put(original(array), HOST))
+    wrap(torch, "set_default_tensor_type", _set_default_type)
+    replace(torch, Generator=Generator)
+    for kind in _LEGACY:
+        name = f"{kind}Tensor"
+        fields = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
+        replace(torch.cuda, **{name: _LegacyType(name, (), fields)})
+
+
+def _make(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs.pop("pin_memory", False):
+        return _make(original, *args, **kwargs).pin_memory()
+    place: torch.device | None = HOST
+    if kwargs.get("device") is not None:
+        place = places.resolve(kwargs["device"])
+        if place.type == "cuda":
+            return places.put(original(*args, **kwargs | {"device": HOST}), place)
+        if place != HOST or places.is_told_the_truth(sys._getframe()):
+            place = None
+    elif isinstance(source := kwargs.get("out", args[0] if args else kwargs.get("input")), Tensor):
+        place = places.noted(source)
+    made = original(*args, **kwargs)
+    # The default device may have placed it.
+    return made if place is None or places.noted(made) else places.put(made, places.resolve(place))
+
+
+def _convert(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """A tensor that is already on the device is not copied, and an array on the host is."""
+    if kwargs.get("device") is None or places.resolve(kwargs["device"]).type not in ("cpu", "cuda"):
+        made = original(*args, **kwargs)
+    else:
+        made = original(*args, **kwargs | {"device": HOST})
+    if not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
+        made = made if places.noted(made) else places.put(made, HOST)
+    return made if kwargs.get("device") is None else made.to(kwargs["device"])
+
+
+def _on_the_default_device(
+    original: Callable[..., Any],
+    context: DeviceContext,
+    function: Any,
+    types: Any,
+    args: Any = (),
+    kwargs: Any = None,
+) -> Any:
+    kwargs = kwargs or {}
+    is_default = function in _device_constructors() and kwargs.get("device") is None
+    if not is_default or context.device.type != "cuda":
+        return original(context, function, types, args, kwargs)
+    make = _convert if function.__name__.startswith("as") else _make
+    return make(function, *args, **kwargs | {"device": context.device})
+
+
+def _set_default_type(original: Callable[..., None], kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    original(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
+class _LegacyType(type):
+    """This is the type of `torch.cuda.FloatTensor` and its kin."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        data = [arg.cpu() if isinstance(arg, Tensor) else arg for arg in args]
+        return places.put(getattr(torch, cls.__name__)(*data), HOST).cuda(device)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+
+
+class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+
+class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """It is the CPU's generator, and tells the device that it was made for."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if places.resolve(device).type != "cuda":
+            return _Generator(device)
+        generator = super().__new__(cls)
+        generator._place = places.resolve(device)
+        return generator
+
+    @property
+    def device(self) -> torch.device:
+        return HOST if places.is_told_the_truth(sys._getframe()) else self._place

@@ -1,0 +1,66 @@
+"""These are the ways in which the stand-in changes torch. Nothing is ever undone."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache, wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+
+# Each original is kept here, so that no other object can get its id.
+_replaced: dict[int, tuple[object, object]] = {}
+_PARTS_WITH_ALIASES = ("torch.cuda", "torch.accelerator", "torch.distributed", "torch.optim")
+
+
+def replace(owner: object, **new: object) -> None:
+    for name, value in new.items():
+        if isinstance(owner, ModuleType) and callable(original := vars(owner).get(name)):
+            _replaced[id(original)] = (original, value)
+        setattr(owner, name, value)
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
+    """A call of `owner.name(...)` becomes `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    replace(owner, **{name: patched})
+
+
+def returning(value: object) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+def reach_earlier_imports() -> None:
+    """Gives the replacements to modules that have already said `from torch.cuda import ...`."""
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        is_spared = package in ("torch", "sympy") or package in sys.stdlib_module_names
+        if name.startswith(__package__) or (is_spared and not name.startswith(_PARTS_WITH_ALIASES)):
+            continue
+        if issubclass(type(module), ModuleType):
+            names = object.__getattribute__(module, "__dict__")  # a lazy module stays unloaded
+            names |= {k: _replaced[id(v)][1] for k, v in names.items() if id(v) in _replaced}
+
+
+def operator(name: str) -> Any:
+    """Returns the overload that libtorch calls `name`, such as "sum.dim_IntList"."""
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def register(key: str, kernels: dict[str, Callable[..., Any]], with_keyset: bool = False) -> None:
+    """Puts kernels in the dispatcher, where every thread and every C++ caller meets them."""
+    with warnings.catch_warnings(action="ignore"):  # torch warns when a kernel is overridden
+        for name, kernel in kernels.items():
+            _library().impl(name, kernel, key, with_keyset=with_keyset)
+
+
+@cache
+def _library() -> torch.library.Library:
+    return torch.library.Library("aten", "IMPL")
