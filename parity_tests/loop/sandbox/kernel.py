@@ -1,0 +1,63 @@
+"""These are the few calls to Linux that Python does not offer."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Iterable
+from contextlib import suppress
+
+MACHINES = ("x86_64", "aarch64")
+
+_SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _SET_PTRACER = 4, 22, 38, 0x59616D61
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
+
+_libc = ctypes.PyDLL(None, use_errno=True) if os.name == "posix" else None
+
+
+def libc(name: str, *arguments: int | bytes | ctypes.Array[ctypes.c_uint64]) -> int:
+    """Calls a function of the C library that does not block, and raises its error."""
+    function = getattr(_libc, name)
+    function.restype = ctypes.c_long if name in ("mmap", "ptrace", "syscall") else ctypes.c_int
+    result: int = function(*[ctypes.c_long(a) if isinstance(a, int) else a for a in arguments])
+    if result == -1:
+        raise error(ctypes.get_errno())
+    return result
+
+
+def error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def landlock_version() -> int:
+    return libc("syscall", _CREATE_RULESET, 0, 0, 1)
+
+
+def write_only_in(paths: Iterable[str]) -> None:
+    """Has Landlock forbid this process, and all that it starts, to write anywhere else."""
+    version = landlock_version()
+    of_files = _WRITE_FILE | (_TRUNCATE if version >= 3 else 0)
+    of_folders = of_files | _REMOVE_AND_MAKE | (_MOVE if version >= 2 else 0)
+    rules = libc("syscall", _CREATE_RULESET, struct.pack("Q", of_folders), 8, 0)
+    for path in paths:
+        with suppress(FileNotFoundError):
+            handle = os.open(path, os.O_PATH)
+            rule = struct.pack("=Qi", of_folders if os.path.isdir(handle) else of_files, handle)
+            libc("syscall", _ADD_RULE, rules, 1, rule, 0)
+            os.close(handle)
+    libc("prctl", _SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    libc("syscall", _RESTRICT_SELF, rules, 0)
+    os.close(rules)
+
+
+def filter_calls(program: bytes) -> None:
+    """Has seccomp run this program on each system call, here and in all that we start."""
+    code = ctypes.create_string_buffer(program)
+    libc("prctl", _SET_SECCOMP, 2, struct.pack("HP", len(program) // 8, ctypes.addressof(code)))
+
+
+def admit_tracer(pid: int) -> None:
+    """Lets that process trace this one, although it is not our parent."""
+    libc("prctl", _SET_DUMPABLE, 1, 0, 0, 0)
+    with suppress(OSError):  # a kernel without Yama neither knows nor needs this
+        libc("prctl", _SET_PTRACER, pid, 0, 0, 0)
