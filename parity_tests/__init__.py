@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from parity_tests.cases.case import Case, Expect, iteration
     from parity_tests.errors import CouldNotRun
-    from parity_tests.loop.check import check_loop
+    from parity_tests.loop.function import check_loop
     from parity_tests.ports.check import check
     from parity_tests.ports.grade.known import KnownFailures
     from parity_tests.ports.report import Report
@@ -28,7 +28,7 @@ _HOMES = {
     "Port": "ports.subjects.port",
     "Report": "ports.report",
     "check": "ports.check",
-    "check_loop": "loop.check",
+    "check_loop": "loop.function",
     "iteration": "cases.case",
     "ops": "protocol",
 }

@@ -5,6 +5,7 @@ import traceback
 from typing import NoReturn
 
 from parity_tests.cli import outputs
+from parity_tests.cli.scripts import with_the_script_set_apart
 from parity_tests.errors import COULD_NOT_RUN, CouldNotRun
 from python_ref._files.output import OutputError
 
@@ -13,6 +14,7 @@ def main() -> NoReturn:
     """Only a verdict may exit with 1. Python and Typer would do that for a crash too."""
     try:
         outputs.outlive_the_reader()
+        sys.argv[1:] = with_the_script_set_apart(sys.argv[1:])
         outputs.remove_old_verdicts(sys.argv[1:])
         from parity_tests.cli.app import run
 

@@ -42,7 +42,7 @@ def check(
     jobs: Annotated[int, Option(min=1, help="Spread the run over so many workers.")] = 1,
     device: flags.Device = "cpu",
     timeout: flags.Timeout = ANSWER_SECONDS,
-    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    junit: flags.Junit = None,
     json: flags.Json = None,
     html: flags.Html = None,
 ) -> int:

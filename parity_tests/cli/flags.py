@@ -27,6 +27,7 @@ Profile = Annotated[
     ),
 ]
 Timeout = Annotated[float, Option(min=0.1, metavar="SECONDS", help="How long one answer may take.")]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML.")]
 Json = Annotated[Path | None, Option(metavar="FILE", help="Write the results as JSON.")]
 Html = Annotated[Path | None, Option(metavar="FILE", help="Write one self-contained page.")]
 Device = Annotated[

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,11 @@ def require_safe(outputs: Sequence[Output], inputs: Iterable[Path | None] = ()) 
 
 def remove_old_verdicts(arguments: Sequence[str]) -> None:
     """This comes first of all, since even a mistyped flag would leave the last run's PARITY."""
-    if "--help" in arguments or not arguments or arguments[0] not in kinds.JSON_OF:
+    if (
+        "--help" in takewhile("--".__ne__, arguments)
+        or not arguments
+        or arguments[0] not in kinds.JSON_OF
+    ):
         return
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--json", "--junit", "--html"):

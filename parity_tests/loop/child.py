@@ -1,17 +1,19 @@
-"""This is the child's side of `loop`."""
+"""This is the child's side of `loop`. It imports torch once, and forks for each run."""
 
+import base64
+import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import msgspec
-import torch._dynamo  # noqa: F401  # every optimizer needs it
 
 from parity_tests.loop.check import apply_laws
 from parity_tests.processes.channel import Channel
-from parity_tests.processes.user_code import load_function, split_target
 
 
-def main(channel: Channel, target: str) -> None:
-    channel.report(None)
-    progress = partial(channel.report, kind="progress")
-    progress(f"while {split_target(target)[0]} was imported")
-    channel.report(msgspec.to_builtins(apply_laws(load_function(target), target, progress)))
+def main(channel: Channel) -> None:
+    def check(loop: str) -> object:
+        progress = partial(channel.report, kind="progress")
+        return msgspec.to_builtins(apply_laws(pickle.loads(base64.b64decode(loop)), progress))
+
+    channel.serve_calls(SimpleNamespace(check=check))

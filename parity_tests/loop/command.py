@@ -1,16 +1,19 @@
-"""This is the runner's side of `loop`. In a child, the loop may print, crash or hang."""
+"""This is the runner's side of `loop`. It never imports torch."""
+
+import base64
+import logging
+import pickle
 
 import msgspec
 
 from parity_tests.loop.report import LoopReport
+from parity_tests.loop.subject import Loop
 from parity_tests.processes import launches
 from parity_tests.processes.job import start_job
-from parity_tests.processes.user_code import split_target
 
 
-def check_in_a_child(target: str, timeout: float) -> LoopReport:
-    split_target(target)
-    with start_job(target, launches.child("loop.child", target)) as job:
-        job.receive()  # torch is imported, which does not count as the loop's time
-        fields = job.receive(timeout, if_slow="If it is only slow, raise --timeout.")
+def check_in_a_child(loop: Loop) -> LoopReport:
+    with start_job(loop.name, launches.child("loop.child")) as job:
+        job.ask("check", base64.b64encode(pickle.dumps(loop)).decode())
+        fields = job.receive(on_progress=logging.getLogger("amp-parity").info)
     return msgspec.convert(fields, LoopReport)

@@ -1,17 +1,16 @@
 """These are the faults that a loop can have, each with the law that it breaks and the fix."""
 
-import traceback
-from pathlib import Path
 from typing import Self
 
 from parity_tests.loop.recording import Line, Recording
 from parity_tests.loop.report import Fault
 
-_OURS = f"{Path(__file__).parents[1]}/"
 SCALE = "The scale changes nothing"
 OVERFLOW = "An overflow leaves no trace"
+NUMBERS = "The numbers fit into 16 bits"
+RANKS = "Ranks stay together"
 
-_CAUSES = {
+CAUSES = {
     "scaled-gradients-are-changed": (
         SCALE,
         "This changes gradients while they are still scaled. Call scaler.unscale_(optimizer) "
@@ -49,6 +48,23 @@ _CAUSES = {
         "Look for a rate, a threshold or an update by hand that is computed from the scale, the "
         "scaled loss or scaled gradients. Read gradients only after scaler.unscale_(optimizer).",
     ),
+    "update-comes-too-early": (
+        SCALE,
+        "update() may change the scale and forgets what was unscaled, so the next optimizer's "
+        "gradients are divided wrongly. Call scaler.step() for every optimizer, and then update() "
+        "once.",
+    ),
+    "update-is-skipped": (
+        OVERFLOW,
+        "Call scaler.update() in every iteration that calls unscale_() or step(), also when a guard "
+        "skips the step. When accumulating, call these three only once all gradients are in.",
+    ),
+    "float16-without-a-scaler": (
+        OVERFLOW,
+        "In float16, small gradients vanish and large ones overflow. Use an enabled GradScaler, "
+        "with scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update(), or use "
+        "bfloat16.",
+    ),
     "step-bypasses-the-scaler": (
         OVERFLOW,
         "Only the scaler skips a step that overflowed. Call scaler.step(optimizer) and then "
@@ -56,7 +72,7 @@ _CAUSES = {
     ),
     "overflow-is-hidden": (
         OVERFLOW,
-        "The inf and NaN were gone before the scaler looked here. Do not replace, clamp or clear "
+        "The inf and NaN were gone before the scaler looked. Do not replace, clamp or clear "
         "them, or skip the step yourself: scaler.step() skips it, and scaler.update() backs off.",
     ),
     "skipped-step-changes-weights": (
@@ -85,6 +101,26 @@ _CAUSES = {
         "one, so a forward pass in it goes on using the old weights. Put only the forward pass and "
         "the loss in the region.",
     ),
+    "refused-on-cuda": (
+        NUMBERS,
+        "A sigmoid in 16 bits rounds to 0 or 1, where this loss has no usable gradient. Leave out "
+        "the sigmoid, and use binary_cross_entropy_with_logits or BCEWithLogitsLoss.",
+    ),
+    "raises-only-in-16-bits": (
+        NUMBERS,
+        "Keep the weights in float32. Take a mask's value from torch.finfo(x.dtype).min, and compute "
+        "what needs float32 in a region with enabled=False. Let the loop go on after an overflow.",
+    ),
+    "ranks-hang": (
+        RANKS,
+        "Every rank must make the same backward passes and collective calls. Leave the skipping to "
+        "scaler.step(), or all-reduce the flag that decides it, so that all ranks skip together.",
+    ),
+    "ranks-part": (
+        RANKS,
+        "One rank skips a step that another takes. Sum the gradients over the ranks before the "
+        "scaler looks at them, and all-reduce any flag of your own that skips a step.",
+    ),
     "buffer-is-not-finite": (
         "Buffers stay finite",
         "The scaler skips the optimizer's step, but cannot undo what the forward pass wrote. Keep "
@@ -94,30 +130,24 @@ _CAUSES = {
 }
 
 
-class Broken(Exception):
-    """The loop breaks a law."""
-
-    def __init__(
-        self, cause: str, step: int, seen: str, *, tensor: str | None = None, line: Line = None
-    ) -> None:
-        law, fix = _CAUSES[cause]
-        self.fault = Fault(law, cause, step, tensor, seen, line, fix)
+def fault(
+    cause: str, step: int, seen: str, *, tensor: str | None = None, line: Line = None
+) -> Fault:
+    law, fix = CAUSES[cause]
+    return Fault(law, cause, step, tensor, seen, line, fix)
 
 
 class NotShown(Exception):
     """A law could not be tried. The message names the cause and the fix."""
 
     @classmethod
-    def of(cls, crashed: Recording) -> Self:
-        """Its message is one line, and then the traceback without our frames."""
-        assert crashed.error
-        whole = traceback.TracebackException.from_exception(crashed.error)
-        whole.stack[:] = (frame for frame in whole.stack if not frame.filename.startswith(_OURS))
-        what = next(whole.format_exception_only()).splitlines()[0]
-        lines = [f"the loop raised {what} (in the run {crashed.conditions})\n", *whole.format()]
-        if crashed.conditions.overflow:
+    def of(cls, failed: Recording) -> Self:
+        """Its message is one line, and then the traceback and the end of the loop's output."""
+        assert failed.error
+        lines = [f"the loop {failed.error.what} (in the run {failed.conditions})"]
+        if failed.conditions.overflow:
             lines.append(
                 "Overflows are normal in float16, so a loop must go on after one. If it clips "
                 "gradients, pass error_if_nonfinite=False."
             )
-        return cls("".join(lines).rstrip())
+        return cls("\n".join([*lines, failed.error.details]).rstrip())

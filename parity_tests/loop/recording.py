@@ -17,6 +17,13 @@ class Overflow(NamedTuple):
     step: int
     losses: int  # so many are scaled in that step; a loop that tries again gets clean ones
     without_nan: bool = False  # backward makes NaN of most infs, and some loops look only for NaN
+    in_forward: bool = False  # a model's output turns NaN, so that the loop sees it in the loss
+    rank: int | None = None  # None is every rank
+
+    def __str__(self) -> str:
+        what = "a NaN loss" if self.in_forward else "an overflow"
+        where = "" if self.rank is None else f" on rank {self.rank} alone"
+        return f"{what} injected at step {self.step}{where}"
 
 
 class Conditions(NamedTuple):
@@ -26,18 +33,26 @@ class Conditions(NamedTuple):
     backoff: float | None = None
     overflow: Overflow | None = None
     monitored: int | None = None  # the weight whose gradient is monitored through the last step
+    examined: frozenset[int] = frozenset()  # the steps in which every operator is looked at
+    finds_averages: bool = False
+    measures_by_hand: bool = False
+    seconds: float | None = None  # it is stopped once it has been stepping for so long
+    is_repeat: bool = False  # runs are remembered by their conditions, so this asks for a new one
 
     def __str__(self) -> str:
         if self.overflow:
-            return f"with an overflow injected at step {self.overflow.step}"
+            return f"with {self.overflow}"
         return f"with autocast off, at scale {self.scale:g}" if self.scale else "as written"
 
 
 class Scaling(NamedTuple):
+    """A loss is scaled. In a loop with no scaler, this is a backward pass at a scale of 1."""
+
     line: Line
-    scaler: int
+    scaler: int | None
     scale: float
     accumulates: bool  # an earlier loss of this step has left gradients
+    is_finite: bool
 
 
 class Inspection(NamedTuple):
@@ -46,8 +61,12 @@ class Inspection(NamedTuple):
     line: Line
     scaler: int
     weights: frozenset[int]
-    overflow: bool
+    non_finite: frozenset[int]
     was_injected: bool
+
+    @property
+    def overflow(self) -> bool:
+        return bool(self.non_finite)
 
 
 class DirectStep(NamedTuple):
@@ -68,25 +87,55 @@ class Update(NamedTuple):
 class Change(NamedTuple):
     """The monitored gradient has changed. The digest is of its value with the scale taken out."""
 
-    kind: str  # left over, backward, scaled or unscaled
+    kind: str  # left over, backward, scaled, unscaled or repaired
     line: Line
     digest: bytes
 
 
+class Event(NamedTuple):
+    step: int
+    line: Line
+
+
+class Place(NamedTuple):
+    line: Line = None
+    waits_for_ranks: bool = False
+
+
+class Failure(NamedTuple):
+    """The run has raised, died or hung."""
+
+    what: str  # it completes "the loop ..."
+    details: str = ""
+    line: Line = None
+    is_hang: bool = False
+    is_between_ranks: bool = False  # they wait for one another, or a call that joins them failed
+
+
 @dataclass
 class RecordedStep:
-    """It lasts from a first `scale()` to the first one after `update()`."""
+    """It is recorded from a first `scale()` to the first one after `update()`.
+
+    With no scaler, these are a backward pass and the optimizer's step.
+    """
 
     number: int
+    passes: int = 0  # the calls of a model or a criterion that lead up to its losses
     scalings: list[Scaling] = field(default_factory=list)
     inspections: list[Inspection] = field(default_factory=list)
     direct_steps: list[DirectStep] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
+    with_gradient: set[int] = field(default_factory=set)
+    with_nonzero_gradient: set[int] = field(default_factory=set)
     before: dict[int, bytes] = field(default_factory=dict)
     after: dict[int, bytes] = field(default_factory=dict)
     non_finite: list[int] = field(default_factory=list)
     in_caching_region: list[Line] = field(default_factory=list)
-    schedulers: list[Line] = field(default_factory=list)
+    early_updates: list[Line] = field(default_factory=list)  # an optimizer came after these
+    # Only where the conditions ask for it:
+    numbers: object = None
+    averages: dict[Line, int] = field(default_factory=dict)  # how often each moved
+    by_hand: dict[int, float] = field(default_factory=dict)  # how far each weight was moved
     # Only where an overflow was injected and backward met it:
     is_injected: bool = False
     changed: list[Slot] = field(default_factory=list)  # up to the last step() or update()
@@ -97,12 +146,22 @@ class RecordedStep:
         return self.scalings[0].scale
 
     @property
+    def has_finite_losses(self) -> bool:
+        return all(scaling.is_finite for scaling in self.scalings)
+
+    @property
     def overflowed(self) -> bool:
         return any(inspection.overflow for inspection in self.inspections)
 
     @property
     def inspected(self) -> frozenset[int]:
         return frozenset().union(*(inspection.weights for inspection in self.inspections))
+
+    @property
+    def held(self) -> set[int]:
+        """These are the weights that an injected overflow must keep as they are."""
+        reached = (i for i in self.inspections if i.overflow or i.was_injected)
+        return {weight for inspection in reached for weight in inspection.weights}
 
     @property
     def moved(self) -> set[int]:
@@ -116,16 +175,36 @@ class RecordedStep:
 
 @dataclass
 class Recording:
+    """This is what one process did in one run."""
+
     conditions: Conditions
     steps: list[RecordedStep] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
-    was_stopped: bool = False
-    error: BaseException | None = None
+    rank: int = 0
+    ranks: int = 1
+    has_losses: bool = False
     has_scaled: bool = False
     has_disabled_scaler: bool = False
-    has_float16_gradients: bool = False
+    has_region: bool = False
+    on_stand_in: bool = False
+    dtypes: set[str] = field(default_factory=set)  # the 16-bit ones that gradients pass through
+    clears_cache_by_hand: bool = False
+    skipped_update: Event | None = None
+    refused_on_cuda: Event | None = None
     spoilt_buffers: list[tuple[int, str]] = field(default_factory=list)  # since which step
     changes: list[Change] = field(default_factory=list)
+    was_stopped: bool = False
+    has_ended: bool = False
+    place: Place = field(default_factory=Place)
+    error: Failure | None = None
+
+    @property
+    def injected(self) -> list[RecordedStep]:
+        return [step for step in self.steps if step.is_injected]
+
+    def some(self, weights: list[int]) -> str:
+        more = f" and {len(weights) - 1} more" if weights[1:] else ""
+        return self.names[weights[0]] + more
 
     def name(self, tensor: Slot) -> str:
         weight, state = tensor
@@ -133,4 +212,5 @@ class Recording:
 
 
 Rerun = Callable[[Conditions], Recording]
-Progress = Callable[[str], None]  # is told where the loop is, in case it hangs or dies there
+RerunAll = Callable[[Conditions], list[Recording]]  # one for each process that trains
+Progress = Callable[[str], None]

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
-from xml.etree.ElementTree import Element, SubElement, tostring
 
 from parity_tests.errors import COULD_NOT_RUN, DIVERGENCE, PARITY
+from parity_tests.output import junit
 from parity_tests.output.report import BaseReport
 from parity_tests.output.text import count, one_line, printable, table
 from parity_tests.ports.explain.fault import Fault
@@ -132,27 +132,15 @@ class Report(BaseReport):
         return "\n\n".join(texts) or printable(outcome.reason)
 
     def as_junit(self) -> bytes:
-        root = Element("testsuites")
-        suite = SubElement(root, "testsuite", name="amp-parity", time=f"{self.seconds:.3f}")
-        for outcome in self.outcomes:
-            name, seconds = printable(outcome.name), f"{outcome.seconds:.3f}"
-            entry = SubElement(suite, "testcase", classname=outcome.area, name=name, time=seconds)
-            if skip := _JUNIT_SKIPS.get(outcome.status):
-                SubElement(entry, "skipped", type=skip, message=printable(outcome.reason))
-            elif outcome.status != "passed":
-                text = self.failure_text(outcome)
-                SubElement(entry, "failure", message=text.partition("\n")[0]).text = text
-        if not self and suite.find("*/failure") is None:  # or a CI page would be all green
-            entry = SubElement(suite, "testcase", classname="amp-parity", name="verdict", time="0")
-            SubElement(entry, "error", message=self.verdict)
-        counted = {
-            "tests": "*",
-            "errors": "*/error",
-            "failures": "*/failure",
-            "skipped": "*/skipped",
-        }
-        suite.attrib |= {name: str(len(suite.findall(path))) for name, path in counted.items()}
-        return bytes(tostring(root, encoding="utf-8", xml_declaration=True))
+        return junit.write(self, map(self._junit_case, self.outcomes), self.seconds)
+
+    def _junit_case(self, outcome: Outcome) -> junit.Case:
+        case = junit.Case(outcome.area, outcome.name, seconds=outcome.seconds)
+        if skip := _JUNIT_SKIPS.get(outcome.status):
+            return case._replace(ending="skipped", text=outcome.reason, skip=skip)
+        if outcome.status != "passed":
+            return case._replace(ending="failure", text=self.failure_text(outcome))
+        return case
 
     def _count(self, *statuses: Status) -> int:
         return sum(outcome.status in statuses for outcome in self.outcomes)

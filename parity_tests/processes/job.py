@@ -1,7 +1,7 @@
 """A job is a child of ours whose methods we call. `Channel.serve_calls` is the other end."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -25,15 +25,16 @@ class Job(Child):
         self.ask(method, *arguments)
         return self.receive(patience)
 
-    def receive(self, patience: float = _PATIENCE, if_slow: str = "") -> Any:
+    def receive(
+        self, patience: float = _PATIENCE, on_progress: Callable[[str], object] = str
+    ) -> Any:
         """Returns the next result. Each report of progress before it renews the patience."""
-        where = ""
         try:
             while "progress" in (message := json.loads(next(self.answers(patience)))):
-                where = f" {message['progress']}"
+                on_progress(message["progress"])
         except Trouble as trouble:
-            hang = f"hung for {patience:g} s{where}. {if_slow}".rstrip()
-            raise self.failure(self.name, hang if trouble.hung else f"{trouble}{where}.") from None
+            what = f"hung for {patience:g} s" if trouble.hung else trouble
+            raise self.failure(self.name, f"{what}.") from None
         if "refusal" in message:
             raise CouldNotRun(message["refusal"])
         return message["result"]

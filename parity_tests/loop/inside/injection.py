@@ -3,30 +3,39 @@
 import math
 from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from parity_tests.loop.inside.tensors import Weights
+from parity_tests.loop.inside.weights import Weights
 from parity_tests.loop.recording import Overflow, RecordedStep, Slot
+
+
+def with_nan(output: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda t: t * math.nan if t.grad_fn else t, output)
 
 
 class Injection:
     def __init__(self, overflow: Overflow, step: RecordedStep, weights: Weights) -> None:
         self.reached: set[int] = set()  # the weights that backward got to
         self._overflow, self._step, self._weights = overflow, step, weights
-        self.hooks = ExitStack()
-        self._before, self._rates = weights.with_state(), weights.rates()
+        self._hooks = ExitStack()
+        self._hooked: set[int] = set()
+        self._before = weights.with_state()
         self._at_next_forward: list[Slot] | None = None
 
-    def spoil(self, losses: list[torch.Tensor], weights: frozenset[int]) -> None:
+    def spoil(self, losses: list[torch.Tensor]) -> None:
         """The scaled loss itself stays finite, as it does in a real overflow."""
         if len(self._step.scalings) > self._overflow.losses:
             return
         for loss in losses:
-            self.hooks.enter_context(loss.register_hook(self._at_loss))
-        for weight in weights:
-            hook = partial(self._at_weight, weight)
-            self.hooks.enter_context(self._weights.tensors[weight].register_hook(hook))
+            self._hooks.enter_context(loss.register_hook(self._at_loss))
+        # The graph does not show the weights inside a reentrant checkpoint, so all get a hook.
+        for weight, tensor in enumerate(self._weights.tensors):
+            if tensor.requires_grad and weight not in self._hooked:
+                self._hooked.add(weight)
+                self._hooks.enter_context(tensor.register_hook(partial(self._at_weight, weight)))
 
     def after_step_or_update(self) -> None:
         self._step.changed, self._at_next_forward = self._changed(), None
@@ -37,12 +46,10 @@ class Injection:
 
     def end(self) -> None:
         """Forward may itself change a weight, and an evaluation may swap in others for a while."""
-        self.hooks.close()
+        self._hooks.close()
         self.before_forward()
         lasting = set(self._changed())
         self._step.changed_later = [t for t in self._at_next_forward or () if t in lasting]
-        if self._rates != self._weights.rates()[: len(self._rates)]:
-            self._step.schedulers.append(None)
 
     def _changed(self) -> list[Slot]:
         """New state does not count: a fused optimizer makes some even for a step it skips."""
@@ -54,7 +61,8 @@ class Injection:
         return gradient * math.inf
 
     def _at_weight(self, weight: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        self.reached.add(weight)
+        if self._step.is_injected:
+            self.reached.add(weight)
         if gradient is None or gradient.is_sparse or not self._overflow.without_nan:
             return gradient
         return gradient.nan_to_num(math.inf, math.inf, math.inf)

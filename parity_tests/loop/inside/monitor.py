@@ -1,30 +1,28 @@
 """This looks at one gradient after every torch call of a step, to find the line that spoils it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from parity_tests.loop.inside.tensors import digest, plain
-from parity_tests.loop.recording import Change, Line
-
-_BACKWARD = (torch.Tensor.backward, torch.autograd.backward)
+from parity_tests.loop.inside.places import users_line
+from parity_tests.loop.inside.weights import digest, is_finite, plain
+from parity_tests.loop.recording import Change
 
 
 class Monitor(TorchFunctionMode):
-    def __init__(self, changes: list[Change], line: Callable[[], Line]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._changes, self._line = changes, line
+        self.changes: list[Change] = []
         self._weight: torch.Tensor | None = None
         self._scale: float | None = None
-        self._last = b""
+        self._last, self._is_finite = b"", True
 
     def start(self, weight: torch.Tensor, scale: float) -> None:
         """Only the first call has an effect."""
-        if not self._changes:
+        if not self.changes:
             self.resume(weight, scale)
-            self._changes.append(Change("left over", self._line(), self._last))
+            self.changes.append(Change("left over", users_line(), self._last))
 
     def pause(self) -> torch.Tensor | None:
         weight, self._weight = self._weight, None
@@ -41,8 +39,12 @@ class Monitor(TorchFunctionMode):
         if self._weight is not None and (now := self._digest(self._weight)) != self._last:
             self._last = now
             stage = "scaled" if self._scale else "unscaled"
-            kind = "backward" if func in _BACKWARD else stage
-            self._changes.append(Change(kind, self._line(), now))
+            kind = "backward" if getattr(func, "__name__", "") == "backward" else stage
+            gradient, was_finite = self._weight.grad, self._is_finite
+            self._is_finite = gradient is None or is_finite(gradient)
+            if gradient is not None and self._is_finite and not was_finite:
+                kind = "repaired"
+            self.changes.append(Change(kind, users_line(), now))
         return result
 
     def _digest(self, weight: torch.Tensor) -> bytes:

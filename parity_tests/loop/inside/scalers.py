@@ -7,7 +7,7 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 
 import python_ref
-from parity_tests.loop.inside.patches import Patches
+from parity_tests.loop.inside.patches import wrap
 from parity_tests.loop.recording import Conditions
 
 _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
@@ -16,17 +16,17 @@ _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
 class Scalers:
     """Methods are patched and not classes, so it does not matter how or when one was imported."""
 
-    def __init__(self, conditions: Conditions, patches: Patches, listener: object) -> None:
+    def __init__(self, conditions: Conditions, listener: object) -> None:
         """The listener's `on_METHOD` gets the call to make, the scaler, and the arguments."""
         self.has_met_a_disabled_one = False
-        self._conditions, self._patches, self._listener = conditions, patches, listener
+        self._conditions, self._listener = conditions, listener
         self._patched: set[type] = set()
         self._calls: set[str] = set()
         self._started: dict[int, Any] = {}  # by id, and kept alive so that it stays theirs
         self._scales: set[float] = set()
         for base in (GradScaler, python_ref.GradScaler):
             self._patch(base)
-            patches.wrap(base, "__init__", self._construct)
+            wrap(base, "__init__", self._construct)
 
     def is_inside(self, method: str) -> bool:
         return method in self._calls
@@ -45,9 +45,8 @@ class Scalers:
             and call() not in self._scales
         ):
             state = scaler.state_dict()
-            self._patches.callback(scaler.load_state_dict, state)  # it may outlive the run
             if isinstance(scaler, python_ref.GradScaler):  # its guard would end the run unjudged
-                self._patches.callback(scaler._set_guarded, scaler._set_guarded(False))
+                scaler._set_guarded(False)
             backoff = self._conditions.backoff or state["backoff_factor"]
             is_halved = self._conditions.staggered and len(self._started) % 2
             first = self._conditions.scale / 2 if is_halved else self._conditions.scale
@@ -63,7 +62,7 @@ class Scalers:
         if kind not in self._patched:
             self._patched.add(kind)
             for method in _REPORTED & vars(kind).keys():
-                self._patches.wrap(kind, method, partial(self._report, method))
+                wrap(kind, method, partial(self._report, method))
             for subclass in kind.__subclasses__():
                 self._patch(subclass)
 

@@ -3,8 +3,9 @@
 import math
 from itertools import takewhile, zip_longest
 
-from parity_tests.loop.faults import Broken, NotShown
+from parity_tests.loop.faults import NotShown, fault
 from parity_tests.loop.recording import Line, RecordedStep, Recording, Rerun
+from parity_tests.loop.report import Fault
 
 _LARGEST_SCALE = 2.0**64  # above it, float32 itself starts to run out of exponents
 _CAUSES = {
@@ -12,18 +13,23 @@ _CAUSES = {
     "backward": "loss-is-not-scaled-once",
     "scaled": "scaled-gradients-are-changed",
     "unscaled": "gradients-are-unscaled-twice",
+    "repaired": "scaled-gradients-are-changed",
 }
 
 
-def check(run: Rerun, low: Recording, high: Recording) -> int:
-    """Returns the number of steps that moved weights alike at two scales."""
+def check(run: Rerun, low: Recording, high: Recording) -> Fault | None:
     if difference := first_difference(low, high):
         require_repeatable(run, low, high)
         step, weight = difference
         cause, line = _cause(run, low, high, step, weight)
-        raise unequal(cause, low, high, step, weight, line)
+        return unequal(cause, low, high, step, weight, line)
     if high.error:
         raise NotShown.of(high)
+    return None
+
+
+def require_steps_compared(low: Recording, high: Recording) -> int:
+    """Returns the number of steps that moved weights alike at two scales."""
     pairs = _comparable(low, high)
     if shown := sum(one.trains and one.scale != other.scale for one, other in pairs):
         return shown
@@ -51,23 +57,24 @@ def first_difference(one: Recording, other: Recording) -> tuple[int, int] | None
 def require_repeatable(run: Rerun, *recordings: Recording) -> None:
     """This is needed only if two runs differ. If they agree, they have shown it already."""
     for recording in recordings:
-        if difference := first_difference(recording, run(recording.conditions)):
+        if difference := first_difference(
+            recording, run(recording.conditions._replace(is_repeat=True))
+        ):
             step, weight = difference
             name = recording.names.get(weight, "a weight")
             raise NotShown(
                 f"the loop is not repeatable: two runs alike differ in {name} after step {step}. "
-                "Make the model, the optimizer and the data inside the function, and seed any "
-                "generator that you make."
+                "Give it a fixed seed, and let nothing in it depend on the time."
             )
 
 
 def unequal(
     cause: str, one: Recording, other: Recording, step: int, weight: int, line: Line
-) -> Broken:
+) -> Fault:
     name = (one.names | other.names)[weight]
     scales = (f"{recording.steps[:step][-1].scale:g}" for recording in (one, other))
     seen = f"After step {step}, {name} differs between runs at the scales {' and '.join(scales)}."
-    return Broken(cause, step, seen, tensor=name, line=line)
+    return fault(cause, step, seen, tensor=name, line=line)
 
 
 def _comparable(one: Recording, other: Recording) -> list[tuple[RecordedStep, RecordedStep]]:
@@ -86,7 +93,7 @@ def _comparable(one: Recording, other: Recording) -> list[tuple[RecordedStep, Re
 def _cause(
     run: Rerun, low: Recording, high: Recording, number: int, weight: int
 ) -> tuple[str, Line]:
-    if low.has_float16_gradients:
+    if "float16" in low.dtypes:
         raise NotShown(
             "gradients pass through float16 even with autocast off, so the scale does change them. "
             "Give the loop float32 data and weights."
@@ -106,4 +113,6 @@ def _cause(
     bypasses = [d for d in step.direct_steps if weight in d.weights - step.inspected]
     if bypasses:
         return "gradients-are-never-unscaled", bypasses[0].line
-    return (_CAUSES[change.kind], change.line) if change else ("scale-reaches-the-weights", None)
+    if not change:
+        return "scale-reaches-the-weights", None
+    return _CAUSES[change.kind], change.line
