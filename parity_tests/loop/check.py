@@ -165,8 +165,8 @@ class _Check:
             )
         if self._is_endless and self._loop.is_script:
             raise NotShown(
-                f"the script had not ended after {count(len(steps), 'step')}, and no fault shows in "
-                f"the first {self._steps}. Say how many are enough, as with --steps {self._steps}."
+                f"the script had not ended after {count(len(steps), 'step')}, and its first "
+                f"{self._steps} show no fault. Say how many are enough, as with --steps 50."
             )
         if written.was_stopped:
             tried.append(f"stopped after step {min(len(steps), self._steps)}")

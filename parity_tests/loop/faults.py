@@ -56,8 +56,8 @@ CAUSES = {
     ),
     "update-is-skipped": (
         OVERFLOW,
-        "Call scaler.update() in every iteration that calls unscale_() or step(), also when a guard "
-        "skips the step. When accumulating, call these three only once all gradients are in.",
+        "Call scaler.update() in every iteration that calls unscale_() or step(), also when a "
+        "guard skips the step. When accumulating, call these three only once all gradients are in.",
     ),
     "float16-without-a-scaler": (
         OVERFLOW,
@@ -108,8 +108,9 @@ CAUSES = {
     ),
     "raises-only-in-16-bits": (
         NUMBERS,
-        "Keep the weights in float32. Take a mask's value from torch.finfo(x.dtype).min, and compute "
-        "what needs float32 in a region with enabled=False. Let the loop go on after an overflow.",
+        "Keep the weights in float32. Take a mask's value from torch.finfo(x.dtype).min, and "
+        "compute what needs float32 in a region with enabled=False. Let the loop go on after an "
+        "overflow.",
     ),
     "ranks-hang": (
         RANKS,

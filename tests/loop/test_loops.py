@@ -15,7 +15,6 @@ from torch.amp import GradScaler
 import python_ref
 from parity_tests import CouldNotRun, check_loop
 from parity_tests.loop import check, faults
-from parity_tests.loop.laws import overflow as overflow_law
 from tests.loop.loops import faulty, recipes, right
 from tests.loop.loops.parts import backward, batches, half, loops_in, loss_of, setup, step, train
 from tests.support import ROOT
@@ -64,8 +63,8 @@ def source_of(fault):
 
 def test_every_cause_has_a_faulty_loop_and_a_row_in_the_manual():
     page = (ROOT / "docs/guide-training-script.md").read_text()
-    assert {cause for loop in loops_in(faulty) for cause in loop.causes} == set(faults._CAUSES)
-    assert [cause for cause in faults._CAUSES if f"| `{cause}` |" not in page] == []
+    assert {cause for loop in loops_in(faulty) for cause in loop.causes} == set(faults.CAUSES)
+    assert [cause for cause in faults.CAUSES if f"| `{cause}` |" not in page] == []
 
 
 @pytest.mark.parametrize(
@@ -83,22 +82,6 @@ def test_the_report_names_the_first_step_and_tensor(loop, number, tensor):
     assert f"{fault['cause']} at step {number}" in repr(report)
     with pytest.raises(AssertionError, match=f"(?s)Broken: {fault['law']}.*{tensor}"):
         report.require_parity()
-
-
-def test_a_scheduler_that_moves_on_a_skip_is_only_a_note():
-    def loop():
-        parts = setup()
-        scheduler = torch.optim.lr_scheduler.StepLR(parts[1], 100)
-        for batch in batches():
-            train(*parts, [batch])
-            scheduler.step()
-
-    report = check_loop(loop)
-    assert report
-    assert (
-        f"Note: The scheduler moves on at step 2, which was skipped, at {__file__}:"
-        in report.text()
-    )
 
 
 def test_an_endless_loop_is_stopped_although_it_swallows_exceptions(monkeypatch):

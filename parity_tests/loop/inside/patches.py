@@ -1,4 +1,4 @@
-"""This is what is done to torch for a run. It is never undone, since the run has its own process."""
+"""This is what is done to torch for a run. It is never undone, since the run is a fork."""
 
 import multiprocessing
 import os

@@ -191,9 +191,9 @@ class Recorder:
             self._begin_step()
         self._look_at_buffers(is_going_forward=False)
         step, monitored = self._step, self._conditions.monitored
-        if coming == self._conditions.steps and monitored is not None:
-            if monitored in weights or self._injection:
-                self._monitor.start(self._weights.tensors[monitored], scale)
+        is_last = coming == self._conditions.steps
+        if is_last and monitored is not None and (monitored in weights or self._injection):
+            self._monitor.start(self._weights.tensors[monitored], scale)
         accumulates = bool(step.scalings) and self._weights.have_gradients(weights)
         finite = all(is_finite(t) for t in tree_leaves(given) if isinstance(t, torch.Tensor))
         step.scalings.append(Scaling(users_line(), scaler, scale, accumulates, finite))

@@ -134,7 +134,7 @@ class Overflows:
         return next((change.line for change in changes if change.kind == "repaired"), None)
 
     def _check_late_changes(self, trial: Recording, others: list[RecordedStep]) -> Iterator[Fault]:
-        """A change after update() must come with the next such step too, or it is an epoch's end."""
+        """A change after update() must come with the next such step too, or an epoch has ended."""
 
         def changed(one: Recording) -> list[str]:
             steps = one.injected[:1]

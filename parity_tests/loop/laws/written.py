@@ -40,6 +40,6 @@ def averages(recording: Recording) -> Iterator[str]:
                 )
             if step.overflowed:
                 yield (
-                    f"The moving average at {line} moves in a skipped step too. To avoid that, move "
-                    "it only if scaler.get_scale() did not fall in update()."
+                    f"The moving average at {line} moves in a skipped step too. To avoid that, "
+                    "move it only if scaler.get_scale() did not fall in update()."
                 )
