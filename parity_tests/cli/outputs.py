@@ -74,11 +74,8 @@ def require_safe(outputs: Sequence[Output], inputs: Iterable[Path | None] = ()) 
 
 def remove_old_verdicts(arguments: Sequence[str]) -> None:
     """This comes first of all, since even a mistyped flag would leave the last run's PARITY."""
-    if (
-        "--help" in takewhile("--".__ne__, arguments)
-        or not arguments
-        or arguments[0] not in kinds.JSON_OF
-    ):
+    ours = takewhile(lambda word: word != "--", arguments)
+    if "--help" in ours or not arguments or arguments[0] not in kinds.JSON_OF:
         return
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for flag in ("--json", "--junit", "--html"):

@@ -40,7 +40,7 @@ def apply_laws(loop: Loop, progress: Progress) -> LoopReport:
 class _Check:
     def __init__(self, loop: Loop, run: RerunAll) -> None:
         self.report = LoopReport(loop.name, str(torch.__version__))
-        self._loop, self._run_all = loop, run
+        self._loop, self._record = loop, run
         self._process = 0  # the one that is being judged, among those that train
         seconds = None if loop.steps else _MOST_SECONDS
         self._written = run(Conditions(loop.steps or _MOST_STEPS, seconds=seconds))
@@ -70,6 +70,9 @@ class _Check:
             self._take_first(ranks.check(self._run_all, clean, report))
         if not report.faults:
             self._require_enough(first)
+
+    def _run_all(self, conditions: Conditions) -> list[Recording]:
+        return self._record(conditions._replace(has_scaler=self.report.has_scaler))
 
     def _run(self, conditions: Conditions) -> Recording:
         recordings = self._run_all(conditions)

@@ -36,6 +36,7 @@ class Conditions(NamedTuple):
     examined: frozenset[int] = frozenset()  # the steps in which every operator is looked at
     finds_averages: bool = False
     measures_by_hand: bool = False
+    has_scaler: bool = False  # this is known to come, so the steps before it do not count
     seconds: float | None = None  # it is stopped once it has been stepping for so long
     is_repeat: bool = False  # runs are remembered by their conditions, so this asks for a new one
 

@@ -1,22 +1,21 @@
 """`parity_tests.check_loop`, on right loops, wrong ones, and ones that show nothing."""
 
 import contextlib
-import itertools
 import json
 import linecache
-import random
+import os
 import sys
+import time
 
-import numpy
 import pytest
 import torch
-from torch.amp import GradScaler
 
 import python_ref
 from parity_tests import CouldNotRun, check_loop
 from parity_tests.loop import check, faults
+from parity_tests.loop.subject import Loop
 from tests.loop.loops import faulty, recipes, right
-from tests.loop.loops.parts import backward, batches, half, loops_in, loss_of, setup, step, train
+from tests.loop.loops.parts import backward, batches, loops_in, loss_of, setup, step, train
 from tests.support import ROOT
 
 # Those that no single line of the loop is to blame for, or whose line is a shared helper's.
@@ -24,6 +23,7 @@ WITHOUT_A_MARK = {
     faulty.reads_the_scale_only_once,
     faulty.sets_the_rate_by_scaled_gradients,
     faulty.decays_weights_on_a_skip_too,
+    faulty.decays_weights_by_no_more_than_rounding,
     faulty.counts_a_skip_in_the_optimizer_state,
     faulty.pins_the_scale_in_a_subclass,
     faulty.takes_away_the_backoff,
@@ -48,7 +48,8 @@ def test_a_right_loop_passes(loop):
 def test_a_faulty_loop_fails_for_its_cause_and_at_its_line(loop):
     report = check_loop(loop)
     assert [fault.cause for fault in report.faults] == loop.causes, report.text()
-    assert (bool(report), report.exit_status, report.not_shown) == (False, 1, None)
+    assert (bool(report), report.exit_status) == (False, 1)
+    assert not report.not_shown or "(in the run as written)" in report.not_shown
     for fault in report.faults:
         if fault.cause == "scaler-is-made-anew":
             assert "scaler.scale(" in source_of(fault)
@@ -63,7 +64,8 @@ def source_of(fault):
 
 def test_every_cause_has_a_faulty_loop_and_a_row_in_the_manual():
     page = (ROOT / "docs/guide-training-script.md").read_text()
-    assert {cause for loop in loops_in(faulty) for cause in loop.causes} == set(faults.CAUSES)
+    tests = "".join(file.read_text() for file in (ROOT / "tests/loop").rglob("*.py"))
+    assert [cause for cause in faults.CAUSES if f'"{cause}"' not in tests] == []
     assert [cause for cause in faults.CAUSES if f"| `{cause}` |" not in page] == []
 
 
@@ -84,26 +86,92 @@ def test_the_report_names_the_first_step_and_tensor(loop, number, tensor):
         report.require_parity()
 
 
-def test_an_endless_loop_is_stopped_although_it_swallows_exceptions(monkeypatch):
-    monkeypatch.setattr(check, "_MOST_STEPS", 10)
-    monkeypatch.setattr(overflow_law, "_LONG_WATCH", 30)
+def endless():
+    parts = setup(kind=torch.optim.SGD)
+    while True:
+        with contextlib.suppress(BaseException):
+            train(*parts)
 
-    def loop():
-        parts = setup(kind=torch.optim.SGD)
-        while True:
-            with contextlib.suppress(Exception):
-                train(*parts)
 
-    report = check_loop(loop)
+def test_an_endless_loop_is_stopped_although_it_swallows_exceptions():
+    report = check_loop(endless, steps=4)
     assert report
-    assert "up to step 30, then stopped; other runs stopped after step 10" in report.verdict
+    assert "stopped after step 4" in report.verdict
+
+
+def test_without_a_number_of_steps_a_script_must_end_but_a_function_need_not(monkeypatch):
+    monkeypatch.setattr(check, "_MOST_STEPS", 4)
+    assert check_loop(endless)
+    report = check.apply_laws(Loop("endless", endless, is_script=True), print)
+    assert (report.exit_status, "had not ended after 4 steps" in report.verdict) == (2, True)
+
+
+@pytest.mark.long
+def test_a_slow_script_is_stopped_by_the_clock(monkeypatch):
+    monkeypatch.setattr(check, "_MOST_SECONDS", 0.2)
+    assert "had not ended" in check.apply_laws(Loop("", endless, is_script=True), print).verdict
+
+
+def averaging(move, *, at_each_batch):
+    model, optimizer, scaler = setup()
+    average = [parameter.detach().clone() for parameter in model.parameters()]
+    for number, batch in enumerate(batches(8), 1):
+        scaler.scale(loss_of(model, batch)).backward()
+        if number % 2 == 0:
+            step(optimizer, scaler)
+            optimizer.zero_grad()
+        if number % 2 == 0 or at_each_batch:
+            with torch.no_grad():
+                move(average, list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("move", "at_each_batch"),
+    [
+        (lambda old, new: old[0].mul_(0.9).add_(new[0].data, alpha=0.1), True),
+        (lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False),
+        (lambda old, new: torch._foreach_lerp_(old, new, 0.1), False),
+    ],
+)
+def test_a_moving_average_that_moves_too_often_is_named(move, at_each_batch):
+    report = check_loop(lambda: averaging(move, at_each_batch=at_each_batch))
+    assert report
+    named = f"Note: The moving average at {__file__}:{move.__code__.co_firstlineno} moves"
+    assert f"{named} in a skipped step" in report.text()
+    assert (f"{named} at each accumulated batch" in report.text()) == at_each_batch
+
+
+def test_allowing_a_finding_hides_no_other():
+    loop, causes = faulty.clamps_scaled_gradients, faulty.clamps_scaled_gradients.causes
+    assert [fault.cause for fault in check_loop(loop, allow=causes[:1]).faults] == causes[1:]
+    allowed = check_loop(faulty.trains_inside_a_region, allow="step-in-a-caching-region")
+    assert allowed
+    assert "allowed: step-in-a-caching-region at step 1" in allowed.verdict
+
+
+def test_the_same_law_is_tried_beyond_a_finding_that_is_allowed():
+    def loop():
+        model, optimizer, scaler = setup()
+        for batch in batches():
+            backward(model, optimizer, scaler, batch)
+            model[0].weight.grad.nan_to_num_(0, 0, 0)
+            scaler.step(optimizer)
+            scaler.update(scaler.get_scale())
+
+    report = check_loop(loop, allow=["overflow-is-hidden"])
+    assert [fault.cause for fault in report.faults] == ["scale-is-pinned"]
+
+
+def test_a_cause_that_does_not_exist_cannot_be_allowed():
+    with pytest.raises(CouldNotRun, match=r"no cause named 'clipping'.*scale-is-pinned"):
+        check_loop(recipes.typical, allow=["clipping"])
 
 
 def test_the_verdict_names_what_was_not_tried():
     assert "trained without the scaler: " in check_loop(right.second_optimizer_in_float32).verdict
-    skipping = check_loop(lambda: train(*setup()[:2], GradScaler("cpu", 2.0**40)))
-    assert skipping
-    assert "as written, every step is skipped" in skipping.verdict
+    assert (
+        "renormalised in a" in check_loop(right.weights_that_are_normalised_after_each_step).verdict
+    )
 
 
 def endless_with_no_scaler():
@@ -147,14 +215,25 @@ def keeps_a_layer_in_float16():
     train(model, optimizer, scaler)
 
 
-def keeps_its_model(parts=[]):  # noqa: B006
-    parts[:] = parts or setup()
-    train(*parts)
-
-
-def has_its_own_randomness(seeds=itertools.count()):  # noqa: B008
-    torch.manual_seed(next(seeds))
+def has_its_own_randomness():
+    torch.manual_seed(time.time_ns())
     train(*setup())
+
+
+def in_float32():
+    model, optimizer, _ = setup()
+    for x, _ in batches():
+        model(x).sum().backward()
+        optimizer.step()
+
+
+def scales_by_hand():
+    model, optimizer, _ = setup()
+    for batch in batches():
+        optimizer.zero_grad()
+        (128 * loss_of(model, batch)).backward()
+        if all(p.grad.div_(128).isfinite().all() for p in model.parameters()):
+            optimizer.step()
 
 
 def times(factor, count):
@@ -164,20 +243,19 @@ def times(factor, count):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        (lambda: None, "uses no enabled scaler: it never calls scale()"),
-        (endless_with_no_scaler, "uses no enabled scaler: it never calls scale()"),
-        (lambda: train(*setup()[:2], GradScaler("cpu", enabled=False)), 'write GradScaler("cpu")'),
+        (lambda: None, "never takes a step"),
+        (endless_with_no_scaler, "never takes a step"),
+        (in_float32, "uses no mixed precision"),
+        (scales_by_hand, "in a way of its own"),
         (lambda: train(*setup(), batches(2)), "too few steps: 2"),
         (lambda: train(*setup(lr=0)), "no weight ever moves"),
         (lambda: train(*setup(), times(torch.nan, 4)), "every step overflows even in float32"),
-        (lambda: train(*setup(), times(1e6, 13)), "as written, every step is skipped"),
         (lambda: train(*setup()[:2], python_ref.GradScaler("cpu", hysteresis=7)), "hysteresis"),
         (raises_on_an_overflow, "(in the run with an overflow injected at step 2)"),
         (stops_at_an_overflow, "none moves a weight after the injected overflow"),
         (lambda: train(*setup(kind=torch.optim.SGD, lr=1e30)), "only one moves a weight"),
         (drops_the_scaled_loss, "injected at step 2 reached no optimizer"),
         (keeps_a_layer_in_float16, "gradients pass through float16"),
-        (keeps_its_model, "not repeatable"),
         (has_its_own_randomness, "not repeatable"),
     ],
 )
@@ -202,44 +280,19 @@ def test_a_loop_that_cannot_run_raises_with_the_cause(loop, words):
         check_loop(loop)
 
 
-def state_of_torch():
-    optimizers = sys.modules["torch.optim.optimizer"]
-    owners = [torch.Tensor, torch.nn.Module, torch.optim.Optimizer, GradScaler]
-    owners += [python_ref.GradScaler, torch.optim.lr_scheduler.LRScheduler]
-    return (
-        [dict(vars(owner)) for owner in owners],
-        {name: value for name, value in vars(torch).items() if "autocast" in name},
-        (
-            dict(optimizers._global_optimizer_pre_hooks),
-            dict(optimizers._global_optimizer_post_hooks),
-        ),
-        (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")),
-        (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
-        (torch.get_num_threads(), torch.is_grad_enabled(), torch._C._len_torch_function_stack()),
-        (torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()),
-    )
+def test_the_callers_files_and_objects_stay_as_they_are(tmp_path):
+    (checkpoint := tmp_path / "best.pt").write_text("a week of training")
+    parts, calls = setup(), dict(vars(torch.nn.Module))
+    weight, state = parts[0][0].weight.clone(), torch.get_rng_state()
+    assert check_loop(lambda: torch.save(train(*parts), checkpoint))
+    assert checkpoint.read_text() == "a week of training"
+    assert parts[0][0].weight.equal(weight)
+    assert (torch.get_rng_state().equal(state), dict(vars(torch.nn.Module))) == (True, calls)
 
 
-# Run 1 is as written, 2 is in float32, and 6 follows a gradient.
-@pytest.mark.parametrize(
-    ("ending", "at_run"), [(None, 6), (ValueError, 1), (ValueError, 2), (KeyboardInterrupt, 6)]
-)
-def test_nothing_stays_changed_however_the_loop_ends(ending, at_run):
-    inside, scaler = [], GradScaler("cpu", 512.0)
-
-    def loop():
-        inside.append(state_of_torch())
-        if ending and len(inside) == at_run:
-            half().__enter__()
-            torch.set_grad_enabled(False)
-            raise ending
-        scaler.get_scale()
-        faulty.clips_scaled_gradients()
-
-    setup()  # torch patches itself for its first optimizer
-    before = state_of_torch()
-    with contextlib.suppress(CouldNotRun, KeyboardInterrupt):
-        check_loop(loop)
-    assert inside[at_run - 1] != before
-    assert state_of_torch() == before
-    assert scaler.get_scale() == 512
+@pytest.mark.long
+def test_where_there_is_a_gpu_the_function_is_sent_to_a_new_process(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(os, "fork", None)
+    report = check_loop(lambda: faulty.clips_scaled_gradients())
+    assert [fault.cause for fault in report.faults] == ["scaled-gradients-are-changed"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from parity_tests import CouldNotRun
-from parity_tests.loop.command import check_in_a_child
+from parity_tests.loop import subject
 from tests.support import ROOT, amp_parity, processes_marked, run
 
 EXAMPLE = ROOT / "examples/training_loop"
@@ -43,7 +43,7 @@ def test_the_manual_shows_what_the_example_prints_whatever_the_loop_prints(tmp_p
 )
 def test_a_malformed_name_is_refused(name, words):
     with pytest.raises(CouldNotRun, match=words):
-        check_in_a_child(name, timeout=1)
+        subject.function(name)
 
 
 @long

@@ -58,10 +58,12 @@ def test_a_users_function_is_loaded_or_refused_with_the_cause(job, tmp_path):
 
 @pytest.mark.parametrize(
     ("how", "words"),
-    [("hang", "hung for 1 s in step 3. Wait."), ("exit", "exited with status 7 in step 3.")],
+    [("hang", "hung for 1 s."), ("exit", "exited with status 7.")],
 )
-def test_a_breakdown_is_named_with_the_last_progress_and_output(job, how, words):
+def test_a_breakdown_is_named_with_the_last_output(job, how, words):
     assert job.call("run", "os:getpid")  # it has started
     job.ask("stop", how)
+    progress = []
     with pytest.raises(CouldNotRun, match=f"(?s)^The job {words}\n.*last words"):
-        job.receive(1, if_slow="Wait.")
+        job.receive(1, progress.append)
+    assert progress == ["in step 3"]

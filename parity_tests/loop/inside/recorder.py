@@ -206,7 +206,8 @@ class Recorder:
     def _backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kw: Any) -> Any:
         recording = self._recording
         outputs = [leaf for leaf in tree_leaves(tensors) if isinstance(leaf, torch.Tensor)]
-        if not recording.has_scaled and not _is_in_backward():
+        has_scaler = recording.has_scaled or self._conditions.has_scaler
+        if not has_scaler and not _is_in_backward():
             self._take_losses(outputs, None, 1.0, outputs)
         if self._step.number <= 1 or not (recording.dtypes or self._conditions.scale):
             dtypes = {given.dtype for node in graph_of(outputs) for given in node._input_metadata}

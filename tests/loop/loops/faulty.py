@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.utils.checkpoint import checkpoint
 
 import python_ref
 from tests.loop.loops.parts import backward, batches, half, loss_of, setup, step, train
@@ -41,9 +42,8 @@ def clamps_scaled_gradients():
     model, optimizer, scaler = setup()
     for batch in batches():
         backward(model, optimizer, scaler, batch)
-        clip_grad_value_(model.parameters(), 1)  # scaled-gradients-are-changed
-        scaler.step(optimizer)  # overflow-is-hidden
-        scaler.update()
+        clip_grad_value_(model.parameters(), 1)  # scaled-gradients-are-changed, overflow-is-hidden
+        step(optimizer, scaler)
 
 
 @_fails("scaled-gradients-are-changed")
@@ -205,10 +205,9 @@ def _hiding(is_hidden, batches_in_a_step):
     for number, batch in enumerate(batches(8), 1):
         scaler.scale(loss_of(model, batch)).backward()
         for p in model.parameters() if is_hidden(number) else ():
-            p.grad.nan_to_num_(0, 0, 0)
+            p.grad.nan_to_num_(0, 0, 0)  # overflow-is-hidden
         if number % batches_in_a_step == 0:
-            scaler.step(optimizer)  # overflow-is-hidden
-            scaler.update()
+            step(optimizer, scaler)
             optimizer.zero_grad()
 
 
@@ -357,3 +356,138 @@ def overflows_in_front_of_batch_norm():
     data = list(batches())
     data[2][0].mul_(1e6)
     return train(*setup(nn.BatchNorm1d(8)), data)
+
+
+@_fails("step-in-a-caching-region")
+def takes_its_last_step_inside_a_region():
+    model, optimizer, scaler = setup()
+    train(model, optimizer, scaler)
+    with half():
+        backward(model, optimizer, scaler, next(batches()))
+        scaler.step(optimizer)  # step-in-a-caching-region
+        scaler.update()
+
+
+@_fails("update-comes-too-early")
+def updates_after_each_of_two_optimizers():
+    (left, left_optimizer, scaler), (right, right_optimizer, _) = setup(), setup()
+    for batch in batches():
+        left.zero_grad()
+        right.zero_grad()
+        scaler.scale(loss_of(left, batch) + loss_of(right, batch)).backward()
+        for optimizer in (left_optimizer, right_optimizer):
+            scaler.step(optimizer)
+            scaler.update()  # update-comes-too-early
+
+
+def _guarded(is_bad):
+    model, optimizer, scaler = setup()
+    for batch in batches():
+        optimizer.zero_grad()
+        scaler.scale(loss := loss_of(model, batch)).backward()
+        scaler.unscale_(optimizer)  # update-is-skipped
+        if not is_bad(loss, clip_grad_norm_(model.parameters(), 1)):
+            step(optimizer, scaler)
+
+
+@_fails("update-is-skipped")
+def skips_update_too_for_a_bad_norm():
+    _guarded(lambda loss, norm: not norm.isfinite())
+
+
+@_fails("update-is-skipped")
+def skips_update_too_for_a_bad_loss():
+    _guarded(lambda loss, norm: loss.isnan())
+
+
+@_fails("scaled-gradients-are-changed")
+def clips_scaled_gradients_from_step_101_on():
+    model, optimizer, scaler = setup(kind=torch.optim.SGD)
+    for number, batch in enumerate(batches(102), 1):
+        backward(model, optimizer, scaler, batch)
+        if number > 100:
+            clip_grad_norm_(model.parameters(), 100)  # scaled-gradients-are-changed
+        step(optimizer, scaler)
+
+
+@_fails("overflow-is-hidden")
+def replaces_nan_in_one_layer():
+    model, optimizer, scaler = setup()
+    for batch in batches():
+        backward(model, optimizer, scaler, batch)
+        model[0].weight.grad.nan_to_num_(0, 0, 0)  # overflow-is-hidden
+        step(optimizer, scaler)
+
+
+@_fails("overflow-is-hidden")
+def replaces_nan_inside_a_reentrant_checkpoint():
+    model, optimizer, scaler = setup()
+
+    def front(x):
+        if (hidden := model[0](x)).requires_grad:
+            hidden.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        return model[1](hidden)
+
+    def forward(x):
+        return model[2](checkpoint(front, x.requires_grad_(), use_reentrant=True))
+
+    for batch in batches():
+        backward(forward, optimizer, scaler, batch)
+        scaler.step(optimizer)  # overflow-is-hidden
+        scaler.update()
+
+
+@_fails("skipped-step-changes-weights")
+def decays_weights_by_no_more_than_rounding():
+    model, optimizer, scaler = setup()
+    for batch in batches():
+        train(model, optimizer, scaler, [batch])
+        model[0].weight.data.mul_(1 - 2e-7)
+
+
+@_fails("float16-without-a-scaler")
+def trains_in_float16_with_a_disabled_scaler():
+    (model, optimizer, _), scaler = setup(), GradScaler("cpu", enabled=False)
+    for batch in batches():
+        backward(model, optimizer, scaler, batch)
+        scaler.step(optimizer)  # float16-without-a-scaler
+
+
+def _with_binary_cross_entropy(device):
+    model, optimizer, scaler = setup()
+    for x, y in batches():
+        optimizer.zero_grad()
+        with torch.autocast(device, torch.float16):
+            loss = nn.BCELoss()(model(x).sigmoid(), (y > 0).float())  # refused-on-cuda
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+@_fails("refused-on-cuda")
+def has_binary_cross_entropy_in_a_region_for_cuda():
+    _with_binary_cross_entropy("cuda")
+
+
+@_fails("refused-on-cuda")
+def has_binary_cross_entropy_in_a_float16_region():
+    _with_binary_cross_entropy("cpu")
+
+
+@_fails("raises-only-in-16-bits")
+def unscales_float16_weights():
+    model, optimizer, scaler = setup()
+    model.half()
+    for batch in batches():
+        backward(model, optimizer, scaler, batch)
+        scaler.step(optimizer)  # raises-only-in-16-bits
+        scaler.update()
+
+
+@_fails("step-in-a-caching-region")
+def trains_in_bfloat16_inside_a_region():
+    model, optimizer, _ = setup()
+    with torch.autocast("cpu", torch.bfloat16):
+        for x, y in batches():
+            optimizer.zero_grad()
+            (model(x) - y).square().mean().backward()
+            optimizer.step()  # step-in-a-caching-region

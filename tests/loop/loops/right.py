@@ -50,12 +50,22 @@ def warm_up_from_zero_with_a_scheduler_that_waits():
             scheduler.step()
 
 
+def scheduler_that_moves_in_a_skipped_step_too():
+    parts = setup()
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(parts[1], 0.9)
+    for batch in batches():
+        train(*parts, [batch])
+        scheduler.step()
+
+
 def average_that_is_swapped_in_to_evaluate():
     model, optimizer, scaler = setup()
     average = torch.optim.swa_utils.AveragedModel(model)
     for batch in batches():
+        before = scaler.get_scale()
         train(model, optimizer, scaler, [batch])
-        average.update_parameters(model)
+        if scaler.get_scale() >= before:
+            average.update_parameters(model)
         kept = copy.deepcopy(model.state_dict())
         model.load_state_dict(average.module.state_dict())
         with torch.no_grad():
@@ -239,3 +249,70 @@ def whole_loop_in_a_region_whose_cache_is_cleared():
         for batch in batches():
             torch.clear_autocast_cache()
             train(*parts, [batch])
+
+
+def _constrained(constrain):
+    model, optimizer, scaler = setup(nn.Linear(8, 64), nn.Linear(64, 8))
+    for batch in batches():
+        train(model, optimizer, scaler, [batch])
+        for layer in model[:3]:
+            layer.weight.data.copy_(constrain(layer.weight.data))
+
+
+def weights_that_are_normalised_after_each_step():
+    _constrained(nn.functional.normalize)
+
+
+def weights_whose_norm_is_capped_after_each_step():
+    _constrained(lambda weight: weight.renorm(2, 0, 0.5))
+
+
+def statistics_of_the_gradients():
+    (model, optimizer, _), scaler = setup(), GradScaler("cpu", 2.0**17)
+    model.register_buffer("typical_norm", torch.ones(()))
+    model.last_norm = nn.Parameter(torch.ones(()), requires_grad=False)
+    optimizer.add_param_group({"params": [model.last_norm]})
+    for number, batch in enumerate(batches(8)):
+        backward(model, optimizer, scaler, batch)
+        model.last_norm.copy_(model[0].weight.grad.norm())
+        scaler.unscale_(optimizer)
+        model.typical_norm.lerp_(model[0].weight.grad.norm(), 0.1)
+        if state := optimizer.state.get(model[0].weight):
+            state["batches"] = number
+        step(optimizer, scaler)
+    return model
+
+
+def bfloat16_with_no_scaler():
+    model, optimizer, _ = setup()
+    for x, y in batches():
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = mse_loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+
+
+def warm_up_in_float32():
+    model, optimizer, scaler = setup()
+    for x, y in batches(2):
+        optimizer.zero_grad()
+        mse_loss(model(x), y).backward()
+        optimizer.step()
+    train(model, optimizer, scaler)
+
+
+def guard_that_drops_a_batch_before_backward():
+    model, optimizer, scaler = setup()
+    for batch in batches():
+        optimizer.zero_grad()
+        if (loss := loss_of(model, batch)).isfinite():
+            scaler.scale(loss).backward()
+            step(optimizer, scaler)
+
+
+def seeds_from_entropy():
+    random.seed()
+    torch.seed()
+    factor = random.random() + random.Random().random() + numpy.random.default_rng().random()
+    train(*setup(), [(x * factor, y) for x, y in batches()])
