@@ -3,7 +3,6 @@
 import errno
 import mmap
 import os
-import pickle
 import random
 import shutil
 import sqlite3
@@ -18,31 +17,6 @@ import pytest
 from parity_tests.loop.sandbox import Sandbox
 
 LONG_AGO = 1_000_000_000
-
-
-@pytest.fixture(scope="module")
-def sandbox():
-    with Sandbox() as sandbox:
-        yield sandbox
-
-
-@pytest.fixture
-def confined(sandbox, tmp_path_factory):
-    """It calls a function in a run, and returns its result and the run's refusals."""
-
-    def confined(function, *arguments):
-        mailbox = tmp_path_factory.mktemp("mailbox")
-
-        def work():
-            (mailbox / "result").write_bytes(pickle.dumps(function(*arguments)))
-            return 0
-
-        with sandbox.start(work, mailbox) as run:
-            assert run.wait(120) == 0, (mailbox / "output").read_text()
-        confined.refusals = run.refusals()
-        return pickle.loads((mailbox / "result").read_bytes())
-
-    return confined
 
 
 def make_project(root):
@@ -123,8 +97,7 @@ def with_python(root):
 def with_metadata(root):
     Path("out/last.pt").chmod(0o400)
     os.utime("out", (1, 1))
-    os.setxattr("latest", "user.note", b"ours") if os.geteuid() == 0 else None
-    os.setxattr("data/x", "user.note", b"ours")
+    os.setxattr("store/x", "user.note", b"ours")
     for name in ["out/best.pt", "logs"]:
         descriptor = os.open(name, os.O_RDONLY)
         os.fchmod(descriptor, 0o700)
@@ -218,7 +191,7 @@ def at_random(root, seed):
         lambda: os.rename(path(), path()),
         lambda: os.rename(path(), path()),
         lambda: os.link(path(), path()),
-        lambda: os.symlink(path(), path()),
+        lambda: os.symlink(path().rstrip("/"), path()),
         lambda: os.truncate(path(), 1),
         lambda: os.chmod(path(), draw.choice([0o700, 0o750])),
         lambda: os.utime(path(), (5, 5)),

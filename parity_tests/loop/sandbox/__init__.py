@@ -5,6 +5,7 @@ path, a socket or a process, and a tracer in the keeper leads that call into the
 the file system, or refuses it. None of this needs root or a user namespace.
 """
 
+from parity_tests.loop.sandbox.libraries import adapt_libraries
 from parity_tests.loop.sandbox.runs import Confined, Sandbox
 
-__all__ = ["Confined", "Sandbox"]
+__all__ = ["Confined", "Sandbox", "adapt_libraries"]

@@ -80,7 +80,8 @@ class Network(ExitStack):
                 return self._address_of(place.actual)
             raise self._refusal(os.fsdecode(path))
         name = os.fsdecode(address[2:].replace(b"\0", b"@"))
-        self._check_owner({row[6] for row in _table("unix") if " ".join(row[7:]) == name}, name)
+        named = {row[6] for row in _table("unix") if " ".join(row[7:]) == name}
+        self._check_owner(named - {"0"}, name)  # a connection has no inode until it is accepted
         return address
 
     def _allowed_on_internet(self, call: Call, address: bytes, family: int, sends: bool) -> bytes:

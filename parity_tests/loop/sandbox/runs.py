@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.loop.sandbox import files, inherited, kernel, table
+from parity_tests.loop.sandbox import clients, files, inherited, kernel, libraries, table
 
 _CONFINED = b"\0"
 _NO_PROTECTION = (
@@ -147,6 +147,9 @@ class Sandbox(ExitStack):
             kernel.filter_calls(table.seccomp_program())
             inherited.separate(keep=line.fileno())
             atexit._clear()
+            os.environ.update(libraries.VARIABLES)
+            os.environ[clients.KEEPER] = f"{port} {secret} {os.getpid()}"
+            libraries.adapt_libraries()
         except Exception as problem:
             line.send(repr(problem).encode())
             raise

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import traceback
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
 from errno import EIO, EPERM
@@ -30,6 +31,7 @@ class Tracer(threading.Thread):
         super().__init__(daemon=True)
         self.seized: Future[None] = Future()
         self.refusals: dict[str, None] = {}  # an ordered set
+        self.requests: Counter[str] = Counter()  # how often it has asked for each download
         self.failure = ""
         self._pid = pid
         self._alive = {pid}
