@@ -55,7 +55,7 @@ class _Relay:
             self._server = socket.create_connection((host, port), _SECONDS_TO_CONNECT)
         except OSError as problem:
             self._report(problem)
-            return None
+            return
         self._stack.callback(lambda: self._server.close())
         self._server.settimeout(None)
         self._report(None)
@@ -122,8 +122,9 @@ class _Relay:
     def _swallow(self, method: str, target: str, headers: HTTPMessage) -> None:
         """Says that all went well, so that the script goes on."""
         self._tracer.refuse(f"a {method} request to {headers.get('Host')}")
-        is_s3_upload = re.search(r"[?&]upload(s|Id)\b", target)
-        body = b"<Result><UploadId>0</UploadId></Result>" if is_s3_upload else b"{}"
+        body = b"{}" if method == "POST" else b""
+        if re.search(r"[?&]upload(s|Id)\b", target):  # S3 takes a large file in parts
+            body = b"<Result><UploadId>0</UploadId></Result>"
         lines = [
             "HTTP/1.1 200 OK",
             'ETag: "0"',

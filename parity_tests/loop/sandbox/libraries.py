@@ -1,6 +1,7 @@
 """The tracer keeps a run from reporting and uploading. This lets the script go on all the same."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -59,12 +60,10 @@ def _comet(comet: ModuleType) -> None:
 
 
 def _mlflow(registry: str, module: ModuleType) -> None:
-    def local_store(old: Any, self: Any, uri: str, *args: Any, **kwargs: Any) -> Any:
-        if uri.startswith("databricks") or (
-            "://" in uri and not uri.startswith(("file", "sqlite"))
-        ):
-            uri = f"file://{tempfile.gettempdir()}/amp-mlruns"
-        return old(self, uri, *args, **kwargs)
+    def local_store(old: Any, self: Any, uri: str, *others: Any) -> Any:
+        is_local = uri.startswith(("file:", "sqlite:")) or not re.match("databricks|.*:/", uri)
+        local = uri if is_local else f"file://{tempfile.gettempdir()}/amp-parity-mlruns"
+        return old(self, local, *(local if other == uri else other for other in others))
 
     _replace(module, f"{registry}._get_store_with_resolved_uri", local_store)
 
