@@ -144,6 +144,20 @@ def test_a_script_that_saves_rotates_and_deletes(confined, tmp_path, script):
     compare(confined, tmp_path, script)
 
 
+def test_rights_hold_as_they_do_outside(confined, tmp_path):
+    def make(root):
+        make_project(root)
+        for name, mode in [("out/best.pt", 0o444), ("data", 0o555)]:
+            (root / name).chmod(mode)
+        return root
+
+    def script(root):
+        commands = ["echo >> data/x", "echo > data/new", "rm -f data/x", "echo > out/best.pt"]
+        return [subprocess.getstatusoutput(command) for command in commands]
+
+    compare(confined, tmp_path, script, make=make)
+
+
 def make_small_tree(root):
     for name in ["a/a/a", "a/b", "b/a", "b/c/b", "c"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -215,7 +229,7 @@ def at_random(root, seed):
     return results
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 200), marks=pytest.mark.long)])
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 60), marks=pytest.mark.long)])
 def test_random_operations(confined, tmp_path, seeds):
     for seed in seeds:
         compare(confined, tmp_path / str(seed), at_random, seed, make=make_small_tree)

@@ -112,6 +112,19 @@ def test_downloads_are_made_once_and_uploads_never(confined):
     assert server.requests == ["GET /cut", *once, "GET /cut"]
 
 
+@pytest.mark.long
+def test_a_new_python_can_download(confined):
+    program = """if True:
+        import sys, urllib.request
+        from parity_tests.loop.sandbox import adapt_libraries
+        adapt_libraries()
+        sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())
+    """
+    with serving() as server:
+        command = [sys.executable, "-c", program, server.url]
+        assert confined(subprocess.check_output, command) == b"answer 1"
+
+
 def test_a_download_through_a_proxy(confined):
     def script():
         connection = HTTPConnection("127.0.0.1", server.server_port)

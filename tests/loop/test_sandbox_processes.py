@@ -55,6 +55,7 @@ def test_inherited_files_and_memory(confined, tmp_path, is_confined):
         named = stack.enter_context(mmap.mmap(mapped.fileno(), 0))
         anonymous = stack.enter_context(mmap.mmap(-1, 3))
         ours, theirs = map(stack.enter_context, socket.socketpair())
+        stack.enter_context(select.epoll())  # it is no file, and must not stop the run
         pipe = os.pipe()
         for end in pipe:
             stack.callback(os.close, end)
@@ -194,7 +195,7 @@ def absent(*_):
         ("platform.machine", lambda: "riscv64", "this is Linux on riscv64"),
         (f"{kernel.__name__}.landlock_version", absent, "no Landlock"),
         (f"{table.__name__}.seccomp_program", absent, "confining a run failed.*not here"),
-        (f"{kernel.__name__}.admit_tracer", lambda _: kernel.libc("ptrace", 0), "may not trace"),
+        (f"{kernel.__name__}.admit_tracer", lambda _: kernel.ptrace(0, 0), "may not trace"),
     ],
 )
 def test_nothing_runs_without_protection(tmp_path, monkeypatch, name, replacement, cause):

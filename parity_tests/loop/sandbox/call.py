@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 from errno import EFAULT, ENAMETOOLONG
 
-from parity_tests.loop.sandbox.kernel import error, libc
+from parity_tests.loop.sandbox.kernel import error, ptrace
 
 IS_ARM = platform.machine() == "aarch64"
 
@@ -31,14 +31,15 @@ class Call:
         self._memory = memory
         self._registers = _Registers()
         self._transfer(_GET_REGISTERS, self._registers)
-        self._original: list[int] = self._registers[:]
-        self._free = self._original[_STACK] - _RED_ZONE
+        self._original = _Registers.from_buffer_copy(self._registers)
+        self._free: int = self._original[_STACK] - _RED_ZONE
         self._is_changed = self._is_answered = False
-        self.number = self._original[_NUMBER]
+        self.number: int = self._original[_NUMBER]
         self.on_success: Callable[[], None] | None = None
 
     def __getitem__(self, index: int) -> int:
-        return self._original[_ARGUMENTS[index]]
+        value: int = self._original[_ARGUMENTS[index]]
+        return value
 
     def __setitem__(self, index: int, value: int | bytes) -> None:
         """Replaces an argument. Bytes are put on the thread's stack, and passed by address."""
@@ -85,7 +86,7 @@ class Call:
 
     def answer(self, result: int) -> None:
         """Skips the call, and gives the thread this result."""
-        self._registers[:] = self._original
+        self._registers[:] = self._original[:]
         self.become(-1)
         self._registers[_RESULT] = result
         self._is_changed = self._is_answered = True
@@ -101,7 +102,7 @@ class Call:
         self._transfer(_GET_REGISTERS, self._registers)
         result = self._registers[_RESULT]
         if self._is_changed:
-            self._registers[:] = self._original
+            self._registers[:] = self._original[:]
             self._registers[_RESULT] = result
             self._transfer(_SET_REGISTERS, self._registers)
         if self.on_success and ctypes.c_long(result).value >= 0:
@@ -109,4 +110,4 @@ class Call:
 
     def _transfer(self, request: int, words: Words, kind: int = _GENERAL) -> None:
         vector = struct.pack("PN", ctypes.addressof(words), ctypes.sizeof(words))
-        libc("ptrace", request, self.thread, kind, vector)
+        ptrace(request, self.thread, kind, vector)

@@ -47,10 +47,11 @@ class Files:
 
     def status(self, call: Call, name: Name, result: int, is_statx: bool = False) -> None:
         """A claimed folder keeps its device and inode, or `rm -r` would think it was swapped."""
-        if name.path is None or not call[name.path] or not call.string(name.path):
-            folder = HERE if name.folder is None else call.integer(name.folder)
-            if not self._view.is_in_shadow(_opened(call, folder)):
+        if path := _path(call, name):
+            if self._view.is_untouched(path):
                 return
+        elif not self._view.is_in_shadow(_opened(call, _folder(call, name))):
+            return
         found = self._find(call, name)
         self._lead(call, name, found)
         if self._view.is_merged(found.place):
@@ -68,13 +69,16 @@ class Files:
 
     def open(self, call: Call, name: Name, flags: int | None) -> None:
         mode = os.O_CREAT | os.O_WRONLY | os.O_TRUNC if flags is None else call[flags]
+        writes = mode & (os.O_ACCMODE | os.O_TRUNC)
+        only_reads = not (writes or mode & os.O_CREAT)
+        if only_reads and self._view.is_untouched(_path(call, name) or b""):
+            return
         is_new = mode & os.O_CREAT and mode & os.O_EXCL
         found = self._find(call, name._replace(follows=not (is_new or mode & os.O_NOFOLLOW)))
         place = found.place
-        writes = mode & (os.O_ACCMODE | os.O_TRUNC)
         if mode & os.O_PATH:
             self._lead(call, name, found)
-        elif not (writes or mode & os.O_CREAT):
+        elif only_reads:
             self._view.fill(place)
             self._lead(call, name, found)
         elif place.is_outside:
@@ -189,9 +193,8 @@ class Files:
 
     def _find(self, call: Call, name: Name, is_entry: bool = False) -> Found:
         """With `is_entry` the call is about a name in a folder, so even `link/` is not followed."""
-        folder = HERE if name.folder is None else call.integer(name.folder)
+        folder, path = _folder(call, name), _path(call, name)
         flags = 0 if name.flags is None else call[name.flags]
-        path = call.string(name.path) if name.path is not None and call[name.path] else None
         if not path:
             if path is not None and not flags & EMPTY_PATH:
                 raise error(ENOENT)
@@ -235,6 +238,14 @@ class Files:
         if not self.is_in_mailbox(place):
             self._refuse(f"a write to {os.fsdecode(place.path)}")
             raise error(EPERM)
+
+
+def _folder(call: Call, name: Name) -> int:
+    return HERE if name.folder is None else call.integer(name.folder)
+
+
+def _path(call: Call, name: Name) -> bytes | None:
+    return call.string(name.path) if name.path is not None and call[name.path] else None
 
 
 def _link(call: Call, descriptor: int) -> bytes:

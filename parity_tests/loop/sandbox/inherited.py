@@ -15,6 +15,7 @@ _MAP_FIXED = 0x10
 _RIGHTS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
 
 _Identity = tuple[int, int]
+_old_streams: list[object] = []
 
 
 def separate(keep: int) -> None:
@@ -27,7 +28,8 @@ def separate(keep: int) -> None:
     copies: dict[_Identity, int] = {}  # so that what was one deleted file stays one
     pipes: dict[int, list[int]] = defaultdict(list)
     for descriptor, status in statuses.items():
-        if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
+        has_path = os.readlink(f"/proc/self/fd/{descriptor}").startswith("/")
+        if has_path and (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             _reopen(descriptor, status, copies)
         elif stat.S_ISFIFO(status.st_mode):
             pipes[status.st_ino].append(descriptor)
@@ -54,9 +56,6 @@ def redirect_streams(output: Path) -> None:
         stream = os.fdopen(descriptor, mode, 1, "utf-8", "backslashreplace", closefd=False)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-
-
-_old_streams: list[object] = []
 
 
 def _replace(descriptor: int, new: int) -> None:
@@ -87,7 +86,7 @@ def _reopen(descriptor: int, status: os.stat_result, copies: dict[_Identity, int
             path = f"/proc/self/fd/{copies[identity]}"
         _replace(descriptor, os.open(path, flags))
         os.lseek(descriptor, offset, os.SEEK_SET)
-    except PermissionError:  # such as a log that a more privileged parent opened for us
+    except (PermissionError, FileNotFoundError):  # such as a log that root has opened for us
         _silence(descriptor)
 
 

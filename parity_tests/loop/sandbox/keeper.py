@@ -5,11 +5,11 @@ import pickle
 import resource
 import select
 import shutil
+import signal
 import socket
 import sys
 import tempfile
 import threading
-from contextlib import suppress
 
 from parity_tests.loop.sandbox.tracer import Tracer
 
@@ -66,6 +66,7 @@ def main(parent: int, temporary: str) -> None:
     """Answers each pickled request on stdin with a result or an error."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each thread
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     parent_ended = os.pidfd_open(parent)  # its other forks may hold our stdin open
     scratch = os.path.realpath(tempfile.mkdtemp(prefix="amp-", dir=temporary))
     keeper = Keeper(scratch)
@@ -84,11 +85,8 @@ def main(parent: int, temporary: str) -> None:
                 except OSError as problem:
                     answer = problem
                 os.write(sys.stdout.fileno(), pickle.dumps(answer))
+    except (EOFError, BrokenPipeError):
+        pass  # the parent was killed
     finally:
         keeper.end_all()
         _delete(scratch)
-
-
-if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError, ProcessLookupError):
-        main(int(sys.argv[1]), sys.argv[2])

@@ -12,17 +12,24 @@ _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _SET_PTRACER = 4, 22, 38, 0x5961
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
 
-_libc = ctypes.PyDLL(None, use_errno=True) if os.name == "posix" else None
+_libc = ctypes.PyDLL(None, use_errno=True)
+_ptrace = _libc["ptrace"]
+_ptrace.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p]
 
 
-def libc(name: str, *arguments: int | bytes | ctypes.Array[ctypes.c_uint64]) -> int:
+def libc(name: str, *arguments: int | bytes) -> int:
     """Calls a function of the C library that does not block, and raises its error."""
     function = getattr(_libc, name)
-    function.restype = ctypes.c_long if name in ("mmap", "ptrace", "syscall") else ctypes.c_int
+    function.restype = ctypes.c_long if name in ("mmap", "syscall") else ctypes.c_int
     result: int = function(*[ctypes.c_long(a) if isinstance(a, int) else a for a in arguments])
     if result == -1:
         raise error(ctypes.get_errno())
     return result
+
+
+def ptrace(request: int, thread: int, address: int = 0, data: object = 0) -> None:
+    if _ptrace(request, thread, address, data) == -1:
+        raise error(ctypes.get_errno())
 
 
 def error(number: int) -> OSError:

@@ -20,6 +20,9 @@ from typing import Any, NoReturn, Self
 from parity_tests.errors import CouldNotRun
 from parity_tests.loop.sandbox import clients, files, inherited, kernel, libraries, table
 
+# The keeper finds us wherever the caller did, and needs nothing else but the standard library.
+_KEEP = f"""import sys; sys.path.append(sys.argv[1])
+from {__package__}.keeper import main; main(int(sys.argv[2]), sys.argv[3])"""
 _CONFINED = b"\0"
 _NO_PROTECTION = (
     "loop spoils its runs on purpose, and starts none here, because it could not keep them from "
@@ -73,11 +76,18 @@ class Sandbox(ExitStack):
         _check_system()
         self._lock = threading.Lock()
         self._unanswered = 0
-        # The keeper finds us wherever the caller did, and needs nothing but the standard library.
-        command = [sys.executable, "-E", "-S", "-m", f"{__package__}.keeper"]
+        home = str(Path(__file__).parents[3])
         self._keeper = subprocess.Popen(
-            [*command, str(os.getpid()), tempfile.gettempdir()],
-            cwd=Path(__file__).parents[3],
+            [
+                sys.executable,
+                "-P",
+                "-S",
+                "-c",
+                _KEEP,
+                home,
+                str(os.getpid()),
+                tempfile.gettempdir(),
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # or a signal to our whole group would end it too

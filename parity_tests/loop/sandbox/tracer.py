@@ -13,7 +13,7 @@ from pathlib import Path
 
 from parity_tests.loop.sandbox.call import Call
 from parity_tests.loop.sandbox.files import Files
-from parity_tests.loop.sandbox.kernel import error, libc
+from parity_tests.loop.sandbox.kernel import error, ptrace
 from parity_tests.loop.sandbox.network import Network
 from parity_tests.loop.sandbox.table import CALLS
 from parity_tests.loop.sandbox.view import View
@@ -61,7 +61,7 @@ class Tracer(threading.Thread):
 
     def run(self) -> None:
         try:
-            libc("ptrace", _SEIZE, self._pid, 0, _EVENTS | _MARK_CALL_ENDS | _KILL_AT_OUR_END)
+            ptrace(_SEIZE, self._pid, 0, _EVENTS | _MARK_CALL_ENDS | _KILL_AT_OUR_END)
         except OSError as problem:
             self._alive.clear()
             self.seized.set_exception(problem)
@@ -71,8 +71,10 @@ class Tracer(threading.Thread):
             with self._network, suppress(ChildProcessError):
                 while True:
                     thread, status = os.waitpid(-1, _OF_THIS_THREAD)
-                    with suppress(ProcessLookupError):  # it was killed meanwhile
+                    try:
                         self._serve(thread, status)
+                    except ProcessLookupError:  # it was killed meanwhile
+                        continue
         except Exception:
             self.failure = traceback.format_exc()
         self._alive.clear()
@@ -115,7 +117,7 @@ class Tracer(threading.Thread):
             request = _CONTINUE if received == signal.SIGTRAP else _LISTEN
         else:
             passed_on = received
-        libc("ptrace", request, thread, 0, passed_on)
+        ptrace(request, thread, 0, passed_on)
 
     def _begin(self, thread: int) -> bool:
         if thread not in self._memories:
@@ -139,7 +141,7 @@ class Tracer(threading.Thread):
 
 def _message(thread: int) -> int:
     message = (ctypes.c_uint64 * 1)()
-    libc("ptrace", _GET_MESSAGE, thread, 0, message)
+    ptrace(_GET_MESSAGE, thread, 0, message)
     return int(message[0])
 
 

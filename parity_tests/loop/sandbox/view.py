@@ -66,6 +66,18 @@ class View:
             return _after(place, self.find(target, True, thread, links + 1))
         return place
 
+    def is_untouched(self, path: bytes) -> bool:
+        """Returns True only if the path means what it means to the user. It is a quick `find`."""
+        parent, _, name = path.rpartition(b"/")
+        folder = self._folders.get(parent)
+        if not (parent and folder and folder.actual == parent) or name == b"..":
+            return False
+        try:
+            os.readlink(path)
+        except OSError:
+            return True
+        return False
+
     def path_of(self, actual: bytes) -> bytes:
         """Returns the path by which the run knows what the kernel calls `actual`."""
         if self.is_in_shadow(actual):
