@@ -48,10 +48,22 @@ def test_what_cuda_refuses_is_refused():
             nn.BCELoss()(x, x)
         with pytest.raises(gpu.Refused, match="bfloat16 input to dot"):
             x.bfloat16().dot(x)
+        with pytest.raises(gpu.Refused, match="power of 2"):
+            torch.fft.rfft2(torch.ones(4, 3).half().cuda())
+        assert torch.fft.rfft2(torch.ones(3, 4, 4).half().cuda()).real.max() == 16
+        assert torch.fft.fft(torch.ones(3).half().cuda(), 4).real.max() == 3
     weight, scaler = nn.Parameter(x.bfloat16()), torch.amp.GradScaler()
     scaler.scale(weight.sum()).backward()
     with pytest.raises(gpu.Refused, match="cannot unscale bfloat16"):
         scaler.unscale_(type("Optimizer", (), {"param_groups": [{"params": [weight]}]})())
+
+
+@on_the_stand_in
+def test_a_region_leaves_alone_what_a_script_keeps_on_the_host():
+    x = torch.rand(2, 2).cuda()
+    with torch.autocast("cuda"):
+        assert functional.binary_cross_entropy(x.cpu(), x.cpu()).is_cpu
+        assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (HALF, FLOAT)
 
 
 @on_the_stand_in

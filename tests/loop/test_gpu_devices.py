@@ -95,6 +95,10 @@ WAYS_TO_THE_GPU = [
     lambda: torch.tril_indices(2, 2, device="cuda"),
     lambda: torch.zeros_like(torch.ones(2), device="cuda"),
     lambda: torch.ones(2).new_zeros(3, device="cuda"),
+    lambda: torch.ones(2).cuda().new_tensor([1.0]),
+    lambda: torch.vmap(lambda x: x.to("cuda") + 1)(torch.ones(2).cuda()),
+    lambda: nn.LazyLinear(2).to(0)(torch.ones(2).cuda()),
+    lambda: nn.LazyLinear(2).cuda()(torch.ones(2).cuda()),
     lambda: torch.randn(2, device="cuda", generator=torch.Generator("cuda").manual_seed(1)),
     lambda: torch.normal(0, 1, (2,), device="cuda"),
     lambda: torch.eye(2).to_sparse().cuda(),
@@ -110,6 +114,7 @@ WAYS_TO_THE_GPU = [
     lambda: torch.load(_saved_on_a_gpu(), map_location=lambda storage, _: storage.cuda(0)),
     lambda: ThreadPoolExecutor().submit(torch.ones, 2, device="cuda").result(),
     lambda: _by_default(torch.set_default_device, "cuda"),
+    lambda: torch.tensor([1.0]) + torch.as_tensor(1),  # still by default
     lambda: _by_default(torch.set_default_tensor_type, torch.cuda.FloatTensor),
 ]
 WAYS_TO_THE_HOST = [
@@ -193,13 +198,24 @@ def test_a_loader_pins_its_batches(workers):
     assert (batch.is_pinned(), batch.is_cuda, batch.cuda().is_cuda) == (True, False, True)
 
 
+class Shifted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.device = FIRST
+
+    def forward(self, x):
+        return x + torch.ones(x.shape, device=x.device).to(self.device)
+
+
 @on_the_stand_in
 def test_torchscript_compiles_what_we_wrap():
     @torch.jit.script
     def padded(x: torch.Tensor):
-        return torch.cat([x, torch.zeros(1, device=x.device), torch.ones_like(x)])
+        return torch.cat([x, torch.zeros(1, device=x.device), x.to("cuda") * x.cuda()])
 
     assert padded(torch.ones(1).cuda()).tolist() == [1, 0, 1]
+    assert torch.jit.script(Shifted())(torch.ones(1).cuda()).item() == 2
+    assert torch.fx.symbolic_trace(Shifted())(torch.ones(1).cuda()).item() == 2
 
 
 @on_the_stand_in

@@ -3,7 +3,16 @@
 It has CUDA's dtypes, copies and refusals, but not CUDA's bits.
 """
 
-from parity_tests.loop.gpu import card, casts, factories, parallel, patching, tensors, training
+from parity_tests.loop.gpu import (
+    card,
+    casts,
+    factories,
+    parallel,
+    patching,
+    tensors,
+    torchscript,
+    training,
+)
 from parity_tests.loop.gpu.casts import Refused
 from parity_tests.loop.gpu.places import was_used
 
@@ -15,6 +24,6 @@ def install(device_count: int = 1) -> None:
     is_installed = card.count > 0
     card.count = device_count
     if not is_installed:
-        for part in (card, tensors, factories, casts, training, parallel):
+        for part in (card, tensors, factories, casts, training, parallel, torchscript):
             part.install()
         patching.reach_earlier_imports()

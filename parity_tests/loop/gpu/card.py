@@ -2,13 +2,14 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import torch
 
-from parity_tests.loop.gpu.patching import replace, returning
+from parity_tests.loop.gpu.patching import replace, returning, wrap
 
 count = 0
 _current = 0
@@ -99,13 +100,15 @@ def install() -> None:
         Event=Event,
         default_stream=lambda device=None: Stream(device),
         stream=lambda stream: nullcontext(),
-        StreamContext=lambda stream: nullcontext(),
+        StreamContext=nullcontext,
         is_current_stream_capturing=returning(False),
         graph_pool_handle=returning((0, 0)),
         make_graphed_callables=lambda callables, *args, **kwargs: callables,
     )
+    replace(torch, Stream=Stream, Event=Event)
     replace(torch.cuda.CUDAGraph, __new__=_refuse_graphs)
     replace(torch.cuda.memory, _record_memory_history=_NOTHING, _dump_snapshot=_NOTHING)
+    wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu)
     replace(torch.cuda.profiler, start=_NOTHING, stop=_NOTHING)
     marks = ("range_push", "range_pop", "range_start", "range_end", "mark")
     replace(torch.cuda.nvtx, **dict.fromkeys(marks, returning(0)))
@@ -143,6 +146,11 @@ def _set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
     """The stand-in draws from the CPU's generator, which cannot take a real GPU's state."""
     if new_state.shape == torch.get_rng_state().shape:
         torch.set_rng_state(new_state)
+
+
+def _profile_the_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("use_cuda", None)
+    original(*args, **kwargs | {"use_cpu": True, "use_device": None})
 
 
 def _refuse_graphs(*args: Any, **kwargs: Any) -> NoReturn:

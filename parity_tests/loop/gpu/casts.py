@@ -9,9 +9,10 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _ExcludeDispatchKeyGuard
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.kernels import AUTOCAST, cast, convert, widened
@@ -62,6 +63,9 @@ def _register_rules() -> None:
         kernels[name] = _kernel(name, _told_float32 if is_told else _BY_RULE[rule])
     for name in _RECURRENT:
         kernels |= {f"{name}.{x}": _kernel(f"{name}.{x}", _as_cudnn) for x in ("input", "data")}
+    for kind in ("fft", "ifft", "rfft", "ihfft"):
+        for name in (f"fft_{kind}", f"fft_{kind}2", f"fft_{kind}n"):
+            kernels[name] = _kernel(name, _as_cufft)
     register(_KEY.name, kernels)
     register("CompositeImplicitAutograd", {"_convolution.deprecated": _catch_cast})
 
@@ -70,8 +74,12 @@ def _kernel(name: str, rule: Callable[..., Any]) -> Callable[..., Any]:
     overload = cache(partial(operator, name))
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with _ExcludeDispatchKeyGuard(AUTOCAST), torch._C.DisableTorchFunction():
-            return rule(overload(), *args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            if places.are_left_on_the_host(args):
+                with _ExcludeDispatchKeyGuard(DispatchKeySet(_KEY)):
+                    return places.put(overload()(*args, **kwargs), places.HOST)
+            with _ExcludeDispatchKeyGuard(AUTOCAST):
+                return rule(overload(), *args, **kwargs)
 
     return kernel
 
@@ -85,7 +93,8 @@ def _run_in(dtype: torch.dtype, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tensor.dtype == dtype or not _is_castable(tensor):
             return tensor
         is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
-        return _cached_cast(tensor, dtype) if is_weight else cast(tensor, dtype)
+        may_be_cached = is_weight and not torch.jit.is_tracing()  # a trace would record our detour
+        return _cached_cast(tensor, dtype) if may_be_cached else cast(tensor, dtype)
 
     return run(*convert(args, to_dtype), **{k: convert(v, to_dtype) for k, v in kwargs.items()})
 
@@ -129,6 +138,22 @@ def _as_cudnn(run: Any, /, *args: Any) -> Any:
     dtype = torch.float32 if _get_dtype("cuda") == torch.float32 else torch.float16
     rounded = convert(args, lambda tensor: cast(tensor, dtype) if _is_castable(tensor) else tensor)
     return widened(run, *rounded)
+
+
+def _as_cufft(run: Any, signal: Tensor, sizes: Any = None, dims: Any = None, *rest: Any) -> Any:
+    """cuFFT takes float16 if each size is a power of 2. Here the result is in complex64."""
+    if dims is None:
+        dims = run._schema.arguments[2].default_value
+    if signal.dtype in (torch.float16, torch.bfloat16):
+        axes = range(signal.dim()) if dims is None else numpy.ravel(dims)
+        lengths = numpy.ravel(sizes) if sizes else [signal.shape[axis] for axis in axes]
+        if signal.dtype == torch.bfloat16 or any(n > 0 and n & (n - 1) for n in lengths):
+            refuse(
+                "CUDA refuses a Fourier transform in bfloat16, and in float16 unless each size is "
+                "a power of 2. Cast its input with float()."
+            )
+        signal = cast(signal, torch.float32)
+    return run(signal, sizes, dims, *rest)
 
 
 _BY_RULE: dict[Rule, Callable[..., Any]] = {

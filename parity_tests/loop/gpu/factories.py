@@ -22,7 +22,7 @@ _FROM_NOTHING = (
 )  # fmt: skip
 _FROM_ANOTHER = (
     "tensor", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
-    "randint_like", "sparse_coo_tensor", "sparse_csr_tensor",
+    "randint_like", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor",
 )  # fmt: skip
 _METHODS = ("new", "new_tensor", "new_empty", "new_zeros", "new_ones", "new_full")
 _LEGACY = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
@@ -36,6 +36,7 @@ def install() -> None:
     for name in (*_FROM_NOTHING, *_FROM_ANOTHER, "as_tensor", "asarray"):
         wrap(torch, name, _convert if name.startswith("as") else _make)
         _register_builtin(getattr(torch, name), f"aten::{name}")  # or TorchScript would compile it
+    wrap(torch.nested, "nested_tensor", _make)
     for name in _METHODS:
         wrap(Tensor, name, _make)
     wrap(torch, "from_numpy", lambda original, array: places.put(original(array), HOST))
@@ -51,7 +52,7 @@ def _make(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tens
     if kwargs.pop("pin_memory", False):
         return _make(original, *args, **kwargs).pin_memory()
     place: torch.device | None = HOST
-    if kwargs.get("device") is not None:
+    if places.is_device(kwargs.get("device")):
         place = places.resolve(kwargs["device"])
         if place.type == "cuda":
             return places.put(original(*args, **kwargs | {"device": HOST}), place)
@@ -66,13 +67,12 @@ def _make(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tens
 
 def _convert(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """A tensor that is already on the device is not copied, and an array on the host is."""
-    if kwargs.get("device") is None or places.resolve(kwargs["device"]).type not in ("cpu", "cuda"):
-        made = original(*args, **kwargs)
-    else:
-        made = original(*args, **kwargs | {"device": HOST})
+    device = kwargs.get("device")
+    is_move = places.is_device(device) and places.resolve(device).type in ("cpu", "cuda")
+    made = original(*args, **(kwargs | {"device": HOST} if is_move else kwargs))
     if not any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         made = made if places.noted(made) else places.put(made, HOST)
-    return made if kwargs.get("device") is None else made.to(kwargs["device"])
+    return made.to(device) if is_move else made
 
 
 def _on_the_default_device(
@@ -112,14 +112,14 @@ class _LegacyType(type):
 
 class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _Generator)
+        return issubclass(type(instance), _Generator if cls is Generator else cls)
 
 
 class Generator(_Generator, metaclass=_AnyGenerator):  # type: ignore[misc]
     """It is the CPU's generator, and tells the device that it was made for."""
 
     def __new__(cls, device: Any = "cpu") -> Any:
-        if places.resolve(device).type != "cuda":
+        if cls is Generator and places.resolve(device).type != "cuda":
             return _Generator(device)
         generator = super().__new__(cls)
         generator._place = places.resolve(device)

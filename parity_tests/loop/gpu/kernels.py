@@ -16,6 +16,7 @@ from parity_tests.loop.gpu.patching import register
 
 AUTOCAST = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
 _NARROW = (torch.float16, torch.bfloat16)
+_INDICES = {torch.int32, torch.int64}
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot")
 _OTHERS = (
@@ -64,9 +65,9 @@ def _recast(old: torch.dtype, new: torch.dtype, tensor: Tensor) -> Tensor:
 
 def _kernel(name: str, original: Any, keys: DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
     run = partial(original.call_boxed, keys)
+    dtypes = {arg.dtype for arg in args[:3] if isinstance(arg, Tensor)} - _INDICES
+    if len(dtypes) > 1 or dtypes.isdisjoint(_NARROW):
+        return run(*args, **kwargs)  # with mixed dtypes it raises torch's own error, as CUDA would
     with torch._C._ExcludeDispatchKeyGuard(AUTOCAST), torch._C.DisableTorchFunction():
-        dtypes = {arg.dtype for arg in args[:3] if isinstance(arg, Tensor)}
-        if sum(dtype.is_floating_point for dtype in dtypes) > 1:
-            return run(*args, **kwargs)  # it raises torch's own error, as CUDA would
         # Attention returns the logarithms of its sums too, and those stay in float32.
         return widened(run, *args, rounded=1 if name == _ATTENTION else None, **kwargs)

@@ -15,32 +15,46 @@ from torch.utils._pytree import tree_map_only
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.patching import replace, returning, wrap
 
+_OF_ONE_TENSOR = {
+    "all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single",
+}  # fmt: skip
 _posing_as_nccl: WeakSet[Any] = WeakSet()
 
 
 def install() -> None:
-    replace(nn.DataParallel, forward=_in_one_pass)
+    replace(nn.parallel, data_parallel=_in_one_pass)
+    replace(nn.DataParallel, forward=_forward_in_one_pass)
     if not dist.is_available():
         return
     wrap(dist, "init_process_group", _make_group)
     wrap(dist, "new_group", _make_group)
     wrap(dist, "get_backend", _get_backend)
     wrap(dist, "barrier", _barrier)
-    replace(dist, is_nccl_available=returning(True))
+    for name in _OF_ONE_TENSOR & vars(dist).keys():
+        wrap(dist, name, _flattened)
+    replace(dist, is_nccl_available=returning(True), all_to_all=_all_to_all)
     ddp = nn.parallel.DistributedDataParallel
     wrap(ddp, "__init__", _make_ddp)
     replace(ddp, _passing_sync_batchnorm_handle=returning(None))
     replace(nn.modules.batchnorm, sync_batch_norm=SimpleNamespace(apply=_sync_batch_norm))
 
 
-def _moved(inputs: Any, device: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), inputs)
+def _in_one_pass(
+    module: nn.Module,
+    inputs: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    module_kwargs: Any = None,
+) -> Any:
+    first = device_ids[0] if device_ids else 0
+    given = (inputs if isinstance(inputs, tuple) else (inputs,), module_kwargs or {})
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(first), given)
+    return module(*args, **kwargs)
 
 
-def _in_one_pass(parallel: Any, *args: Any, **kwargs: Any) -> Any:
-    if parallel.device_ids:
-        args, kwargs = _moved((args, kwargs), parallel.device_ids[0])
-    return parallel.module(*args, **kwargs)
+def _forward_in_one_pass(parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    return _in_one_pass(parallel.module, args, parallel.device_ids, module_kwargs=kwargs)
 
 
 def _make_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -69,9 +83,36 @@ def _barrier(original: Callable[..., Any], *args: Any, device_ids: Any = None, *
     return original(*args[:2], **how)
 
 
+def _flattened(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """NCCL looks only at the number of elements, and gloo at the shape too."""
+    args, kwargs = tree_map_only(Tensor, _flat, (args, kwargs))
+    return original(*args, **kwargs)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().view(-1) if tensor.is_contiguous() else tensor
+
+
+def _all_to_all(
+    output_tensor_list: list[Tensor],
+    input_tensor_list: list[Tensor],
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    """gloo has this collective only for one flat tensor."""
+    sizes = [[x.numel() for x in tensors] for tensors in (output_tensor_list, input_tensor_list)]
+    sent = torch.cat([tensor.detach().flatten() for tensor in input_tensor_list])
+    received = sent.new_empty(sum(sizes[0]))
+    work = dist.all_to_all_single(received, sent, sizes[0], sizes[1], group, async_op=True)
+    work.wait()
+    for output, part in zip(output_tensor_list, received.split(sizes[0]), strict=True):
+        output.detach().copy_(part.view_as(output))
+    return work if async_op else None
+
+
 def _make_ddp(
     original: Callable[..., None],
-    ddp: nn.Module,
+    ddp: Any,
     module: nn.Module,
     device_ids: Any = None,
     output_device: Any = None,
@@ -79,16 +120,10 @@ def _make_ddp(
     **kwargs: Any,
 ) -> None:
     original(ddp, module, None, None, *args, **kwargs)
-    if device_ids:
-        ddp.register_forward_pre_hook(_MoveInputs(device_ids[0]), with_kwargs=True)
-
-
-class _MoveInputs:
-    def __init__(self, device: Any) -> None:
-        self._device = device
-
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return _moved((args, kwargs), self._device)
+    if device_ids:  # it then moves its inputs there
+        index = places.resolve(device_ids[0]).index
+        ddp.device_type, ddp.device_ids, ddp.output_device = "cuda", [index], index
+        ddp.use_side_stream_for_tensor_copies = False
 
 
 def _sync_batch_norm(

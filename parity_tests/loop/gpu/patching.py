@@ -1,9 +1,10 @@
 """These are the ways in which the stand-in changes torch. Nothing is ever undone."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -16,9 +17,11 @@ _PARTS_WITH_ALIASES = ("torch.cuda", "torch.accelerator", "torch.distributed", "
 
 def replace(owner: object, **new: object) -> None:
     for name, value in new.items():
-        if isinstance(owner, ModuleType) and callable(original := vars(owner).get(name)):
-            _replaced[id(original)] = (original, value)
-        setattr(owner, name, value)
+        if isinstance(owner, ModuleType) and name in vars(owner) and inspect.isfunction(value):
+            # Each name gets a function of its own, since torch's compiler tells them by identity.
+            wrap(owner, name, partial(_instead, value))
+        else:
+            _set(owner, name, value)
 
 
 def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
@@ -29,7 +32,19 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
     def patched(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    replace(owner, **{name: patched})
+    if isinstance(owner, ModuleType):  # so that pickle finds it
+        patched.__module__, patched.__qualname__ = owner.__name__, name
+    _set(owner, name, patched)
+
+
+def _instead(function: Callable[..., Any], original: object, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _set(owner: object, name: str, value: object) -> None:
+    if isinstance(owner, ModuleType) and callable(original := vars(owner).get(name)):
+        _replaced[id(original)] = (original, value)
+    setattr(owner, name, value)
 
 
 def returning(value: object) -> Callable[..., Any]:

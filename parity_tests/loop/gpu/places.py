@@ -5,6 +5,7 @@ the result of every operator would slow them all, so a tensor with no note is ta
 GPU that was used last, and on the host while none has been used.
 """
 
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -15,16 +16,17 @@ from parity_tests.loop.gpu import card, kernels
 
 HOST = torch.device("cpu")
 # torch itself is told the truth, since it picks kernels by it. These parts act for the script.
-_ACTING_FOR_THE_SCRIPT = {
-    "torch.amp.autocast_mode",
-    "torch.amp.grad_scaler",
+_ACTING_FOR_THE_SCRIPT = (
+    "torch.amp",
+    "torch.distributed.fsdp",
     "torch.nn.modules.batchnorm",
     "torch.nn.modules.module",
-}
+)
 _Stored = TypeVar("_Stored", torch.Tensor, torch.UntypedStorage)
 _true_device = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
 _latest = HOST
 _is_used = False
+_holds_tensors = False
 
 
 def was_used() -> bool:
@@ -45,6 +47,10 @@ def note_region() -> None:
     note_use(resolve("cuda") if _latest == HOST else _latest)
 
 
+def is_device(value: object) -> bool:
+    return isinstance(value, torch.device | str | int)
+
+
 def resolve(device: Any) -> torch.device:
     """Returns the device that a string, a number or a device means. A GPU gets its index."""
     if isinstance(device, int):
@@ -56,7 +62,9 @@ def resolve(device: Any) -> torch.device:
 
 
 def put(stored: _Stored, place: torch.device) -> _Stored:
+    global _holds_tensors
     if place.type == "cuda":
+        _holds_tensors = True
         note_use(place)
     if (storage := _storage_of(stored)) is not None:
         storage._stand_in_place = place
@@ -74,11 +82,19 @@ def place_of(tensor: torch.Tensor) -> torch.device:
     return noted(tensor) or (HOST if get_worker_info() else _latest)
 
 
+def are_left_on_the_host(values: Iterable[object]) -> bool:
+    """Says whether a script that does use the GPU has kept all these tensors off it."""
+    places = (place_of(value) for value in values if isinstance(value, torch.Tensor))
+    return _holds_tensors and next(places, None) == HOST and all(at == HOST for at in places)
+
+
 def is_told_the_truth(caller: FrameType | None) -> bool:
     while caller:
         module = caller.f_globals.get("__name__") or ""
         if not module.startswith("parity_tests.loop."):  # our wrappers stand between
-            return module.startswith("torch.") and module not in _ACTING_FOR_THE_SCRIPT
+            is_torch = module.startswith("torch.") and not module.startswith(_ACTING_FOR_THE_SCRIPT)
+            # A mode or a subclass passes on a call that we have already translated.
+            return is_torch or caller.f_code.co_name == "__torch_function__"
         caller = caller.f_back
     return False
 
@@ -86,5 +102,8 @@ def is_told_the_truth(caller: FrameType | None) -> bool:
 def _storage_of(stored: object) -> Any:
     if not isinstance(stored, torch.Tensor):
         return stored if isinstance(stored, torch.UntypedStorage) else None
-    with torch._C.DisableTorchFunction():
-        return stored.untyped_storage() if torch._C._has_storage(stored) else None
+    try:
+        with torch._C.DisableTorchFunction():
+            return stored.untyped_storage()
+    except (RuntimeError, ValueError):  # a sparse, wrapped or uninitialised tensor has none
+        return None

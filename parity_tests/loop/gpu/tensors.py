@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import UninitializedTensorMixin, is_lazy
 
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.patching import replace, returning, wrap
 from parity_tests.loop.gpu.places import HOST
 
 _Base: Any = torch._C.TensorBase
+_PINNED = torch.device("cpu")  # it equals HOST, and only its identity tells them apart
 
 
 def install() -> None:
@@ -22,21 +24,27 @@ def install() -> None:
         is_cpu=property(_telling(_Base.is_cpu.__get__, lambda place: place.type == "cpu")),
         get_device=_telling(_Base.get_device, lambda at: -1 if at.index is None else at.index),
         cuda=_cuda,
-        cpu=_cpu,
         pin_memory=_pin_memory,
         is_pinned=lambda tensor, device=None: places.noted(tensor) is _PINNED,
         record_stream=returning(None),
     )
     wrap(Tensor, "to", _to)
+    wrap(Tensor, "cpu", _cpu)
     wrap(Tensor, "type", _type)
     wrap(Tensor, "type_as", _type_as)
+    allowed = UninitializedTensorMixin._allowed_methods
+    replace(UninitializedTensorMixin, _allowed_methods=_KnownByName(allowed))
     wrap(torch.UntypedStorage, "to", _storage_to)
     replace(torch.UntypedStorage, cuda=_storage_cuda)
     torch.serialization.register_package(0, returning(None), _restore)
     wrap(torch.serialization, "_get_restore_location", _restorer)
 
 
-_PINNED = torch.device("cpu")  # it equals HOST, and only its identity tells them apart
+class _KnownByName(list[Any]):
+    """A lazy module's weights allow only the listed methods, and must know them when wrapped."""
+
+    def __contains__(self, method: Any) -> bool:
+        return any(method.__name__ == known.__name__ for known in self)
 
 
 def _telling(truth: Callable[..., Any], answer: Callable[[torch.device], Any]) -> Any:
@@ -50,11 +58,9 @@ def _telling(truth: Callable[..., Any], answer: Callable[[torch.device], Any]) -
 
 def _to(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     target = args[0] if args else kwargs.get("device", kwargs.get("tensor"))
-    if target is None or isinstance(target, torch.dtype):
-        target = kwargs.get("device")
-    if not isinstance(target, Tensor | torch.device | str | int) or isinstance(target, bool):
-        return original(tensor, *args, **kwargs)
     is_tensor = isinstance(target, Tensor)
+    if not is_tensor and not places.is_device(target):
+        return original(tensor, *args, **kwargs)
     place = places.place_of(target) if isinstance(target, Tensor) else places.resolve(target)
     # When torch names the CPU, it means the device of some other tensor.
     is_no_move = (is_tensor or place == HOST) and places.is_told_the_truth(sys._getframe())
@@ -69,7 +75,7 @@ def _to(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kwargs: A
 
 def _arriving(source: Tensor, result: Tensor, place: torch.device) -> Tensor:
     """Returns the result of a conversion at its place. It is a copy if the source is elsewhere."""
-    if result is source:
+    if result is source and not is_lazy(source):
         known = places.noted(source)
         if known is None and place.type == "cuda":
             # It may be on either side. A needless copy is harmless, unless it cuts off a gradient.
@@ -89,8 +95,9 @@ def _cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **how:
     return _arriving(tensor, _Base.cpu(tensor, **how), place)
 
 
-def _cpu(tensor: Tensor, **how: Any) -> Tensor:
-    return _arriving(tensor, _Base.cpu(tensor, **how), HOST)
+def _cpu(original: Callable[..., Tensor], tensor: Tensor, **how: Any) -> Tensor:
+    result = original(tensor, **how)
+    return result if places.is_told_the_truth(sys._getframe()) else _arriving(tensor, result, HOST)
 
 
 def _pin_memory(tensor: Tensor, device: Any = None) -> Tensor:

@@ -1,5 +1,6 @@
 """This lets scalers, optimizers and attention take the options that they have on CUDA."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,8 @@ from parity_tests.loop.gpu.patching import replace, wrap
 
 
 def install() -> None:
+    # transformers would fetch compiled CUDA kernels for its layers, and these need a real card.
+    os.environ["USE_HUB_KERNELS"] = "NO"
     for scaler in (torch.amp.GradScaler, python_ref.GradScaler):
         wrap(scaler, "__init__", _make_scaler)
     wrap(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale)
