@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -84,8 +85,8 @@ def _with_a_cache(device):
         weight = torch.ones(1, 1, requires_grad=True)
 
         def look(weight=weight):
-            product = torch.ones(1, 1) @ weight
-            seen.append((product.item(), product.requires_grad))
+            result = torch.ones(1, 1) @ weight
+            seen.append((result.item(), result.requires_grad))
             weight.data += 1
 
         with torch.autocast(device, HALF, cache_enabled=caches):
@@ -119,6 +120,15 @@ def test_a_loop_on_the_cpu_keeps_its_rules_and_bits():
     assert started(lambda: gpu.install() or _on_the_cpu())() == started(_on_the_cpu)()
 
 
+@on_the_stand_in
+def test_kernels_add_in_float32_and_exist_where_cudas_do():
+    table = torch.ones(1, 1, dtype=HALF, device="cuda", requires_grad=True)
+    functional.embedding(torch.zeros(4096, dtype=torch.int64).cuda(), table).sum().backward()
+    assert table.grad.item() == 4096  # a sum in float16 would stop at 2048
+    assert functional.avg_pool3d(table[None, None], 1).dtype == HALF
+
+
+@pytest.mark.long
 @on_the_stand_in
 def test_products_round_once_and_a_dispatch_mode_sees_only_16_bits():
     seen = {}
@@ -205,10 +215,10 @@ def test_a_checkpoint_computes_again_in_its_region(reentrant):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("how", [{}, {"fused": True}, {"foreach": True}, {"capturable": True}])
 @on_the_stand_in
-def test_each_scaler_skips_and_steps_with_each_kind_of_optimizer(how):
-    for kind in (torch.amp.GradScaler, torch.cuda.amp.GradScaler, python_ref.GradScaler):
+def test_each_scaler_skips_and_steps_with_each_kind_of_optimizer():
+    kinds = (torch.amp.GradScaler, torch.cuda.amp.GradScaler, python_ref.GradScaler)
+    for kind, how in product(kinds, [{}, {"fused": True}, {"foreach": True}, {"capturable": True}]):
         model, scaler, moved = nn.Linear(2, 1).cuda(), kind(), []
         optimizer = torch.optim.AdamW(model.parameters(), **how)
         for _ in range(2):
@@ -257,6 +267,7 @@ def test_dtypes_are_those_that_cudas_own_rules_give_fake_tensors():
         for call, dtypes in expected.items()
         if isinstance(dtypes, list)
         and (call[0] in with_a_rule or isinstance(found[call], list))
+        and "complex32" not in dtypes  # the CPU has few kernels for it, so we give complex64
         and call[0] not in ("pinverse", "_native_multi_head_attention")
     ]
     assert len(calls) > 900

@@ -30,6 +30,7 @@ def test_a_script_finds_a_card_with_bfloat16():
     assert cuda.get_device_capability() == (8, 0)
     assert "stand-in" in cuda.get_device_name(0)
     assert torch.accelerator.current_accelerator().type == "cuda"
+    assert torch.get_device_module() is cuda
     assert torch.backends.cudnn.is_available()
     with cuda.device(1):
         assert torch.zeros(1, device="cuda").device == SECOND
@@ -91,6 +92,8 @@ WAYS_TO_THE_GPU = [
     lambda: torch.tensor([1.0], device="cuda"),
     lambda: torch.as_tensor(numpy.ones(2), device="cuda"),
     lambda: torch.arange(3, device=0),
+    lambda: torch.scalar_tensor(1, device="cuda"),
+    lambda: torch.fft.fftfreq(4, device="cuda"),
     lambda: torch.hann_window(4, device="cuda"),
     lambda: torch.tril_indices(2, 2, device="cuda"),
     lambda: torch.zeros_like(torch.ones(2), device="cuda"),
@@ -106,7 +109,6 @@ WAYS_TO_THE_GPU = [
     lambda: (torch.ones(2).cuda() * 2)[:1],
     lambda: copy.deepcopy(nn.Linear(2, 2).cuda()).weight,
     lambda: nn.Linear(2, 2).to("cuda").half().weight,
-    lambda: nn.Linear(2, 2, device="meta").to_empty(device="cuda").weight,
     lambda: nn.LSTM(2, 2).cuda().weight_hh_l0,
     lambda: _under(torch.device("cuda")),
     lambda: torch.load(_saved_on_a_gpu()),
@@ -144,6 +146,20 @@ def test_a_tensor_tells_where_it_would_be():
     assert (made.type(), isinstance(made, torch.cuda.FloatTensor)) == ("torch.cuda.FloatTensor", 1)
     assert (made.to("cuda:1") + 1).device == SECOND
     assert made.to("meta").device.type == "meta"
+
+
+@pytest.mark.long
+@on_the_stand_in
+def test_a_model_is_built_without_memory_and_then_compiled_traced_and_profiled():
+    model, x = nn.Linear(2, 2, device="meta").to_empty(device="cuda"), torch.ones(2).cuda()
+    torch.compiler.set_stance("force_eager")
+    with torch.profiler.profile(), torch.autocast("cuda"):
+        forms = [
+            torch.compile(model),
+            torch.jit.script(model),
+            torch.jit.trace(model, x, check_trace=False),
+        ]
+        assert {(form(x).dtype, form(x).device) for form in forms} == {(torch.float16, FIRST)}
 
 
 @on_the_stand_in

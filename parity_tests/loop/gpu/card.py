@@ -51,19 +51,18 @@ class Properties:
 
 
 def install() -> None:
-    # Scripts divide by some of these, so none is 0.
-    statistics = {"memory_stats": lambda *args, **kwargs: defaultdict(lambda: 2**20)}
     memory = returning((Properties.total_memory - 2**20, Properties.total_memory))
+    # Scripts divide by amounts of memory, so none is 0.
     for module in (torch.cuda, torch.accelerator):
         replace(
             module,
             **{name: _NOTHING for name in _NO_EFFECT if hasattr(module, name)},
-            **statistics,
             **{
                 f"{peak}memory_{kind}": returning(2**20)
                 for peak in ("", "max_")
                 for kind in ("allocated", "reserved")
             },
+            memory_stats=lambda *args, **kwargs: defaultdict(lambda: 2**20),
             is_available=returning(True),
             device_count=lambda: count,
             current_stream=lambda device=None: Stream(device),
@@ -105,6 +104,7 @@ def install() -> None:
         graph_pool_handle=returning((0, 0)),
         make_graphed_callables=lambda callables, *args, **kwargs: callables,
     )
+    wrap(torch, "get_device_module", _get_device_module)
     replace(torch, Stream=Stream, Event=Event)
     replace(torch.cuda.CUDAGraph, __new__=_refuse_graphs)
     replace(torch.cuda.memory, _record_memory_history=_NOTHING, _dump_snapshot=_NOTHING)
@@ -148,6 +148,10 @@ def _set_rng_state(new_state: torch.Tensor, device: Any = "cuda") -> None:
         torch.set_rng_state(new_state)
 
 
+def _get_device_module(original: Callable[..., Any], device: Any = None) -> Any:
+    return original(device or "cuda")
+
+
 def _profile_the_cpu(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     kwargs.pop("use_cuda", None)
     original(*args, **kwargs | {"use_cpu": True, "use_device": None})
@@ -179,6 +183,7 @@ class Event:
 class Stream(nullcontext[Any]):
     wait_event = wait_stream = synchronize = _NOTHING
     query = returning(True)
+    is_capturing = returning(False)
     cuda_stream = stream_id = 0
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:

@@ -93,7 +93,7 @@ def _run_in(dtype: torch.dtype, run: Any, /, *args: Any, **kwargs: Any) -> Any:
         if tensor.dtype == dtype or not _is_castable(tensor):
             return tensor
         is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
-        may_be_cached = is_weight and not torch.jit.is_tracing()  # a trace would record our detour
+        may_be_cached = is_weight and not torch._C._is_tracing()  # a trace would record our detour
         return _cached_cast(tensor, dtype) if may_be_cached else cast(tensor, dtype)
 
     return run(*convert(args, to_dtype), **{k: convert(v, to_dtype) for k, v in kwargs.items()})

@@ -15,28 +15,25 @@ from parity_tests.loop.gpu.patching import operator, register, replace, wrap
 from parity_tests.loop.gpu.places import HOST
 
 # Factories that we do not wrap, and callers in C++, get their memory from one of these.
-_ALLOCATORS = ("empty.memory_format", "empty_strided", "tril_indices", "triu_indices")
-_FROM_NOTHING = (
-    "empty", "zeros", "ones", "full", "arange", "linspace", "eye", "rand", "randn", "randint",
-    "randperm",
+_ALLOCATORS = ("empty.memory_format", "empty_strided")
+_LIKE = ("empty", "zeros", "ones", "full", "rand", "randn", "randint")
+_METHODS = (
+    "new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full",
 )  # fmt: skip
-_FROM_ANOTHER = (
-    "tensor", "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like",
-    "randint_like", "sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor",
-)  # fmt: skip
-_METHODS = ("new", "new_tensor", "new_empty", "new_zeros", "new_ones", "new_full")
 _LEGACY = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
 _Generator: Any = torch.Generator
 
 
 def install() -> None:
     register("CUDA", {name: partial(_make, operator(name)) for name in _ALLOCATORS})
-    _device_constructors()  # it caches the functions that a default device applies to
+    # torch caches these now, and so a default device still knows them once they are wrapped.
+    factories = _device_constructors() | {getattr(torch, f"{kind}_like") for kind in _LIKE}
+    identities = {id(factory) for factory in factories}
+    for module in (torch, torch.fft, torch.nested):
+        for name, factory in [item for item in vars(module).items() if id(item[1]) in identities]:
+            wrap(module, name, _wrapper_of(factory))
+            _register_builtin(getattr(module, name), f"aten::{factory.__name__}")  # for TorchScript
     wrap(DeviceContext, "__torch_function__", _on_the_default_device)
-    for name in (*_FROM_NOTHING, *_FROM_ANOTHER, "as_tensor", "asarray"):
-        wrap(torch, name, _convert if name.startswith("as") else _make)
-        _register_builtin(getattr(torch, name), f"aten::{name}")  # or TorchScript would compile it
-    wrap(torch.nested, "nested_tensor", _make)
     for name in _METHODS:
         wrap(Tensor, name, _make)
     wrap(torch, "from_numpy", lambda original, array: places.put(original(array), HOST))
@@ -46,6 +43,10 @@ def install() -> None:
         name = f"{kind}Tensor"
         fields = {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype, "is_cuda": True}
         replace(torch.cuda, **{name: _LegacyType(name, (), fields)})
+
+
+def _wrapper_of(factory: Any) -> Callable[..., Tensor]:
+    return _convert if factory.__name__ in ("as_tensor", "asarray") else _make
 
 
 def _make(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
@@ -87,8 +88,7 @@ def _on_the_default_device(
     is_default = function in _device_constructors() and kwargs.get("device") is None
     if not is_default or context.device.type != "cuda":
         return original(context, function, types, args, kwargs)
-    make = _convert if function.__name__.startswith("as") else _make
-    return make(function, *args, **kwargs | {"device": context.device})
+    return _wrapper_of(function)(function, *args, **kwargs | {"device": context.device})
 
 
 def _set_default_type(original: Callable[..., None], kind: Any) -> None:

@@ -23,7 +23,7 @@ _ACTING_FOR_THE_SCRIPT = (
     "torch.nn.modules.module",
 )
 _Stored = TypeVar("_Stored", torch.Tensor, torch.UntypedStorage)
-_true_device = torch._C.TensorBase.device.__get__  # type: ignore[attr-defined]
+_true_device = torch._C.TensorBase.device.__get__
 _latest = HOST
 _is_used = False
 _holds_tensors = False

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin, is_lazy
+from torch.nn.parameter import is_lazy
 
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.patching import replace, returning, wrap
@@ -32,8 +32,8 @@ def install() -> None:
     wrap(Tensor, "cpu", _cpu)
     wrap(Tensor, "type", _type)
     wrap(Tensor, "type_as", _type_as)
-    allowed = UninitializedTensorMixin._allowed_methods
-    replace(UninitializedTensorMixin, _allowed_methods=_KnownByName(allowed))
+    lazy = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
+    replace(lazy, _allowed_methods=_KnownByName(lazy._allowed_methods))
     wrap(torch.UntypedStorage, "to", _storage_to)
     replace(torch.UntypedStorage, cuda=_storage_cuda)
     torch.serialization.register_package(0, returning(None), _restore)

@@ -16,7 +16,7 @@ from parity_tests.loop.gpu.patching import replace, wrap
 def install() -> None:
     # transformers would fetch compiled CUDA kernels for its layers, and these need a real card.
     os.environ["USE_HUB_KERNELS"] = "NO"
-    for scaler in (torch.amp.GradScaler, python_ref.GradScaler):
+    for scaler in (torch.GradScaler, python_ref.GradScaler):
         wrap(scaler, "__init__", _make_scaler)
     wrap(torch, "_amp_foreach_non_finite_check_and_unscale_", _unscale)
     # Only a graph needs a step to be capturable, and the CPU can do the same arithmetic.
