@@ -15,6 +15,8 @@ from urllib.request import Request, urlopen
 
 import pytest
 
+from tests.support import ROOT
+
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -113,13 +115,12 @@ def test_downloads_are_made_once_and_uploads_never(confined):
 
 
 @pytest.mark.long
-def test_a_new_python_can_download(confined):
+def test_a_new_python_can_download(confined, monkeypatch):
     program = """if True:
         import sys, urllib.request
-        from parity_tests.loop.sandbox import adapt_libraries
-        adapt_libraries()
         sys.stdout.buffer.write(urllib.request.urlopen(sys.argv[1]).read())
     """
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "parity_tests/loop/inside/startup"))
     with serving() as server:
         command = [sys.executable, "-c", program, server.url]
         assert confined(subprocess.check_output, command) == b"answer 1"

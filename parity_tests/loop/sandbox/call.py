@@ -86,7 +86,7 @@ class Call:
 
     def answer(self, result: int) -> None:
         """Skips the call, and gives the thread this result."""
-        self._registers[:] = self._original[:]
+        self._registers[:] = list(self._original)
         self.become(-1)
         self._registers[_RESULT] = result
         self._is_changed = self._is_answered = True
@@ -102,7 +102,7 @@ class Call:
         self._transfer(_GET_REGISTERS, self._registers)
         result = self._registers[_RESULT]
         if self._is_changed:
-            self._registers[:] = self._original[:]
+            self._registers[:] = list(self._original)
             self._registers[_RESULT] = result
             self._transfer(_SET_REGISTERS, self._registers)
         if self.on_success and ctypes.c_long(result).value >= 0:

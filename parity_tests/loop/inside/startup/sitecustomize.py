@@ -28,6 +28,8 @@ class _AfterTorch:
 
 
 sys.meta_path.insert(0, _AfterTorch())
+if find_spec("parity_tests"):
+    import_module("parity_tests.loop.sandbox").adapt_libraries()
 sys.path[:] = (entry for entry in sys.path if Path(entry) != Path(__file__).parent)
 if (hidden := PathFinder.find_spec("sitecustomize")) and hidden.loader:
     hidden.loader.exec_module(module_from_spec(hidden))
