@@ -138,6 +138,28 @@ def test_nothing_is_left_if_we_are_killed(tmp_path):
     assert {path.name for path in tmp_path.rglob("*")} == {"temporary", "mailbox", "output"}
 
 
+def test_the_next_check_clears_up_after_a_killed_keeper(tmp_path, monkeypatch):
+    def start_another():
+        with Sandbox() as other, other.start(int, tmp_path / "mailbox") as run:
+            assert run.wait(60) == 0
+
+    def lose_the_keeper():
+        with Sandbox() as sandbox, sandbox.start(signal.pause, tmp_path / "mailbox") as run:
+            start_another()
+            assert list(tmp_path.glob("temporary/*/*"))  # it is in use
+            sandbox._keeper.kill()
+            assert run.wait(60) == -signal.SIGKILL
+
+    for name in ("temporary", "mailbox"):
+        (tmp_path / name).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    with pytest.raises(CouldNotRun, match="keeper"):
+        lose_the_keeper()
+    assert list(tmp_path.glob("temporary/*/*"))
+    start_another()
+    assert not list(tmp_path.glob("temporary/*"))
+
+
 def test_a_run_signals_only_its_own(confined):
     def script():
         own = subprocess.Popen(["sleep", "600"])

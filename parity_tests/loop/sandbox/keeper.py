@@ -1,5 +1,6 @@
 """This small process serves all runs of one check, and cleans up even if its parent is killed."""
 
+import fcntl
 import os
 import pickle
 import resource
@@ -10,6 +11,9 @@ import socket
 import sys
 import tempfile
 import threading
+import zlib
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from parity_tests.loop.sandbox.tracer import Tracer
 
@@ -62,13 +66,29 @@ def _delete(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
+def _new_scratch(temporary: str) -> str:
+    """Returns a folder that we keep locked, and deletes those of keepers that were killed."""
+    # Another host that shares the temporary folder would not see our lock.
+    prefix = f"amp-runs-{zlib.crc32(socket.gethostname().encode()):08x}-"
+    for old in Path(temporary).glob(prefix + "?" * 8):
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, handle := os.open(old, os.O_DIRECTORY | os.O_NOFOLLOW))
+            if os.fstat(handle).st_uid == os.geteuid() and os.listdir(handle):  # else it may be new
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _delete(str(old))
+    scratch = tempfile.mkdtemp(prefix=prefix, dir=temporary)
+    with suppress(OSError):  # where nothing can be locked, nothing is deleted above
+        fcntl.flock(os.open(scratch, os.O_DIRECTORY), fcntl.LOCK_EX)
+    return scratch
+
+
 def main(parent: int, temporary: str) -> None:
     """Answers each pickled request on stdin with a result or an error."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each thread
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     parent_ended = os.pidfd_open(parent)  # its other forks may hold our stdin open
-    scratch = os.path.realpath(tempfile.mkdtemp(prefix="amp-", dir=temporary))
+    scratch = _new_scratch(os.path.realpath(temporary))
     keeper = Keeper(scratch)
     try:
         while True:
