@@ -240,6 +240,25 @@ def test_a_graph_is_declined_with_its_cause():
         torch.cuda.CUDAGraph()
 
 
+def test_a_number_is_a_gpu_to_a_torch_without_cuda_too():
+    def run():
+        torch.cuda._is_compiled = lambda: False
+        gpu.install(2)
+
+        @torch.jit.script
+        def on(device: torch.device):
+            return torch.ones(1).to(device) + torch.ones(1, device=torch.device("cpu"))
+
+        device, saved = torch.device(1), io.BytesIO()
+        torch.save(device, saved)
+        assert device == torch.load(io.BytesIO(saved.getvalue())) == SECOND
+        assert isinstance(device, torch.device | None)
+        assert nn.Linear(1, 1).to(1).weight.device == SECOND
+        return on(device).item()
+
+    assert started(run)() == 2
+
+
 def test_a_module_that_was_imported_earlier_gets_the_stand_in_too():
     def run():
         early = sys.modules["early"] = ModuleType("early")

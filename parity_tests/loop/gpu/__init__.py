@@ -6,6 +6,7 @@ It has CUDA's dtypes, copies and refusals, but not CUDA's bits.
 from parity_tests.loop.gpu import (
     card,
     casts,
+    cpu_builds,
     factories,
     parallel,
     patching,
@@ -24,6 +25,6 @@ def install(device_count: int = 1) -> None:
     is_installed = card.count > 0
     card.count = device_count
     if not is_installed:
-        for part in (card, tensors, factories, casts, training, parallel, torchscript):
+        for part in (cpu_builds, card, tensors, factories, casts, training, parallel, torchscript):
             part.install()
         patching.reach_earlier_imports()

@@ -115,10 +115,8 @@ def install() -> None:
     replace(torch._C, _accelerator_exchangeDevice=_exchange_device)
     replace(torch._C, _accelerator_maybeExchangeDevice=_exchange_device)
     replace(torch._C, _cuda_clearCublasWorkspaces=_NOTHING)
-    replace(torch.backends.cuda, is_built=returning(True))
     cudnn = torch.backends.cudnn.m  # type: ignore[attr-defined]
     replace(cudnn, is_available=returning(True), version=returning(91002))
-    torch.version.cuda = torch.version.cuda or "12.8"
 
 
 def current_device() -> int:
