@@ -20,6 +20,7 @@ from parity_tests.output.text import count
 _FEWEST_STEPS = 3
 _MOST_STEPS, _MOST_SECONDS = 5000, 120  # without --steps, a loop is expected to end within these
 _STEPS_OF_AN_ENDLESS_LOOP = 100
+_LEAVE_THE_NUMBERS_OPEN = ("buffer-is-not-finite", "float16-without-a-scaler")
 _LOW, _HIGH = 2.0**2, 2.0**16
 
 
@@ -89,6 +90,11 @@ class _Check:
         if written.error:
             self._explain_the_error(written)
             return
+        if len(written.steps) < _FEWEST_STEPS and written.has_region and not written.was_stopped:
+            # A guard may have dropped the other steps.
+            self._judge_numbers(written, self._run(Conditions(_FEWEST_STEPS, _LOW)))
+            if self.report.faults:
+                return
         _require_steps(written)
         wide = self._run(Conditions(self._steps, _LOW, finds_averages=not written.has_scaled))
         _require_steps(wide)
@@ -100,15 +106,18 @@ class _Check:
         else:
             self.report.tried.append(f"{count(len(written.steps), 'step')} compared with float32")
             self.report.note(as_written.averages(wide))
-        # A loop that breaks another law has wrong numbers for that reason.
-        if all(found.cause == "buffer-is-not-finite" for found in self.report.faults):
-            for found in numbers.check(self._run, written, wide, self.report):
-                self.report.add(found, self._loop.allow)
         if not self.report.faults and sum(step.trains for step in wide.steps) == 1:
             raise NotShown(
                 "the loop takes too few steps: only one moves a weight, even in float32. Train for "
                 "more steps, or at a lower rate if the others overflow."
             )
+        # A loop that breaks another law has wrong numbers for that reason.
+        if all(found.cause in _LEAVE_THE_NUMBERS_OPEN for found in self.report.faults):
+            self._judge_numbers(written, wide)
+
+    def _judge_numbers(self, written: Recording, wide: Recording) -> None:
+        for found in numbers.check(self._run, written, wide, self.report):
+            self.report.add(found, self._loop.allow)
 
     def _try_the_scaler(self, low: Recording) -> None:
         high = self._run(Conditions(self._steps, _HIGH, staggered=True))

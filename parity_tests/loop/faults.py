@@ -112,6 +112,37 @@ CAUSES = {
         "compute what needs float32 in a region with enabled=False. Let the loop go on after an "
         "overflow.",
     ),
+    "loss-is-not-finite": (
+        NUMBERS,
+        "Compute the part that makes the inf or NaN in float32, or train in bfloat16. No scale "
+        "can mend a forward pass.",
+    ),
+    "gradients-are-not-finite": (
+        NUMBERS,
+        "A lower scale cannot mend this. Compute that part in float32, or train in bfloat16.",
+    ),
+    "too-many-steps-are-skipped": (
+        NUMBERS,
+        "If the scale was still falling, train for more steps or lower init_scale. If it keeps "
+        "growing back, raise growth_interval. If the loss is NaN in float32 too, check the data.",
+    ),
+    "weight-gets-no-gradient": (
+        NUMBERS,
+        "autocast keeps its casts of the weights until the outermost region ends, and one made "
+        "under no_grad passes no gradient on. Give that pass a region of its own, or call "
+        "torch.clear_autocast_cache() after it.",
+    ),
+    "gradients-underflow": (
+        NUMBERS,
+        "float16 holds nothing below 6e-08. Scale the loss with an enabled GradScaler whose scale "
+        "can grow, do not shrink the loss by a tiny factor, or train in bfloat16.",
+    ),
+    "updates-vanish": (
+        NUMBERS,
+        "An update below half the gap between two 16-bit numbers is rounded away. Keep the weights "
+        "in float32 and leave the casts to autocast, or use an optimizer with master weights, "
+        "Kahan summation or stochastic rounding.",
+    ),
     "ranks-hang": (
         RANKS,
         "Every rank must make the same backward passes and collective calls. Leave the skipping to "

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from parity_tests.loop.numbers.seen import Gradient, Numbers
+
 Line = str | None  # FILE:LINE of the user's code, where that can be known
 Slot = tuple[int, str]  # a weight, and "" for itself or the name of its optimizer state
 
@@ -128,13 +130,13 @@ class RecordedStep:
     updates: list[Update] = field(default_factory=list)
     with_gradient: set[int] = field(default_factory=set)
     with_nonzero_gradient: set[int] = field(default_factory=set)
+    gradients: dict[int, Gradient] = field(default_factory=dict)  # not in a run with an overflow
     before: dict[int, bytes] = field(default_factory=dict)
     after: dict[int, bytes] = field(default_factory=dict)
     non_finite: list[int] = field(default_factory=list)
     in_caching_region: list[Line] = field(default_factory=list)
     early_updates: list[Line] = field(default_factory=list)  # an optimizer came after these
     # Only where the conditions ask for it:
-    numbers: object = None
     averages: dict[Line, int] = field(default_factory=dict)  # how often each moved
     by_hand: dict[int, float] = field(default_factory=dict)  # how far each weight was moved
     # Only where an overflow was injected and backward met it:
@@ -194,6 +196,7 @@ class Recording:
     refused_on_cuda: Event | None = None
     spoilt_buffers: list[tuple[int, str]] = field(default_factory=list)  # since which step
     changes: list[Change] = field(default_factory=list)
+    numbers: Numbers = field(default_factory=Numbers)
     was_stopped: bool = False
     has_ended: bool = False
     place: Place = field(default_factory=Place)

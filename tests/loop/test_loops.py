@@ -28,6 +28,7 @@ WITHOUT_A_MARK = {
     faulty.pins_the_scale_in_a_subclass,
     faulty.takes_away_the_backoff,
     faulty.loads_the_same_state_each_epoch,
+    faulty.overflows_in_front_of_batch_norm,
 }
 
 
@@ -79,7 +80,7 @@ def test_every_cause_has_a_faulty_loop_and_a_row_in_the_manual():
 )
 def test_the_report_names_the_first_step_and_tensor(loop, number, tensor):
     report = check_loop(loop)
-    (fault,) = json.loads(report.as_json())["faults"]
+    fault = json.loads(report.as_json())["faults"][0]
     assert (fault["step"], fault["tensor"]) == (number, tensor)
     assert f"{fault['cause']} at step {number}" in repr(report)
     with pytest.raises(AssertionError, match=f"(?s)Broken: {fault['law']}.*{tensor}"):

@@ -25,6 +25,13 @@ def users_line() -> Line:
     return _line_in(traceback.walk_stack(sys._getframe()))
 
 
+def library_line() -> Line:
+    """Returns the line of the installed package that the user's line has called, if it has."""
+    stack = list(traceback.walk_stack(sys._getframe()))
+    innermost = next(filter(None, (_line_in([entry]) for entry in stack)), None)
+    return None if innermost == _line_in(stack) else innermost
+
+
 def failure_of(error: BaseException, *, has_ranks: bool) -> Failure:
     if isinstance(error, CouldNotRun):
         return Failure("could not be loaded", str(error))

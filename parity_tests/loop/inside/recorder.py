@@ -24,7 +24,7 @@ from parity_tests.loop.inside.regions import Regions
 from parity_tests.loop.inside.scalers import Scalers
 from parity_tests.loop.inside.weights import Weights, graph_of, is_finite
 from parity_tests.loop.journal import Writer
-from parity_tests.loop.numbers import Probe
+from parity_tests.loop.numbers.probe import Probe
 from parity_tests.loop.recording import (
     MOST_OVERFLOWS,
     Conditions,
@@ -117,6 +117,7 @@ class Recorder:
         recording.has_disabled_scaler = self._scalers.has_met_a_disabled_one
         recording.has_region, recording.on_stand_in = self._regions.has_met_one, gpu.was_used()
         recording.spoilt_buffers = self._modules.spoilt_buffers()
+        recording.numbers = self._probe.numbers()
         self.open_journal().update(recording)
 
     # Where steps begin and end
@@ -150,7 +151,6 @@ class Recorder:
             if self._overflow and step.number == self._overflow.step:
                 self._yet_to_back_off = {i.scaler for i in step.inspections if i.overflow}
             self._yet_to_back_off -= {u.scaler for u in step.updates if u.after < u.before}
-        self._probe.end(step)
         self._publish()
         self.open_journal().append(step)
 
@@ -198,6 +198,7 @@ class Recorder:
         finite = all(is_finite(t) for t in tree_leaves(given) if isinstance(t, torch.Tensor))
         step.scalings.append(Scaling(users_line(), scaler, scale, accumulates, finite))
         step.passes, self._passes = step.passes + self._passes, 0
+        self._probe.look_at_losses(step.number, tree_leaves(given), weights)
         self._scaled |= weights
         self._stale |= self._inspected.keys()
         if self._injection:
@@ -217,6 +218,7 @@ class Recorder:
     def _note_gradients(self, weights: frozenset[int]) -> None:
         with_gradient = {w for w in weights if self._weights.tensors[w].grad is not None}
         self._step.with_gradient |= with_gradient
+        self._probe.look_at_gradients(self._step, weights)
         nonzero = (weight for weight in with_gradient if self._weights.have_gradients([weight]))
         self._step.with_nonzero_gradient.update(nonzero)
 
@@ -300,6 +302,7 @@ class Recorder:
     def _after_optimizer_step(self, optimizer: Any, *_: object) -> None:
         self._weights.note_state(optimizer, is_its_own=True)
         self._averages.is_paused = False
+        self._probe.look_at_updates(optimizer, self._step.number)
         if self._conditions.measures_by_hand and not self._step.overflowed:
             self._weights.remember()
         self._after_step_or_update()
@@ -327,6 +330,7 @@ class Recorder:
             self._depths.forward -= 1
         if is_outermost and any(getattr(t, "grad_fn", None) for t in tree_leaves(output)):
             self._passes += 1
+            self._probe.look_at_pass(self._passes, tree_leaves(output))
             overflow = self._overflow
             if overflow and overflow.in_forward and overflow.step == self._coming:
                 output = output if self._has_made_nan else with_nan(output)

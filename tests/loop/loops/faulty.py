@@ -351,7 +351,7 @@ def trains_inside_a_disabled_region():
     _in_a_region(python_ref.autocast("cpu", enabled=False))
 
 
-@_fails("buffer-is-not-finite")
+@_fails("buffer-is-not-finite", "loss-is-not-finite")
 def overflows_in_front_of_batch_norm():
     data = list(batches())
     data[2][0].mul_(1e6)

@@ -1,0 +1,91 @@
+"""This is what a run writes down about its numbers."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Site(NamedTuple):
+    module: int | None  # a key of `Numbers.paths`
+    line: str | None  # FILE:LINE of the user's code
+    library_line: str | None  # of the installed library that this line has called
+
+
+class Kind(Enum):
+    """This is the way in which an operator spoils a value."""
+
+    PRODUCT = auto()
+    SQUARES = auto()
+    SUM = auto()
+    EXP = auto()
+    CAST = auto()
+    MASK = auto()
+    OVERFLOW = auto()  # of any other operator
+    EPS = auto()
+    UNDERFLOW = auto()
+    ZERO = auto()  # it divides by 0, or takes its logarithm
+    UNDEFINED = auto()  # such as inf - inf, or the root of a negative number
+
+
+class Culprit(NamedTuple):
+    """This is an operator that spoils a value. In backward, its site is that of forward."""
+
+    kind: Kind
+    operator: str
+    site: Site
+    backward: str | None  # the name of the node that it belongs to
+    dtype: str
+    value: float
+    in_float32: float | None  # the same value, where the operator can be repeated
+
+
+class Gradient(NamedTuple):
+    nonzeros: int
+    largest: float  # with the scale taken out
+
+
+class Updates(NamedTuple):
+    """These are the values of an optimizer's 16-bit weights that have had a gradient."""
+
+    values: int
+    unmoved: int
+    weight: int  # the one with the most unmoved values
+    dtype: str
+    rate: float  # the highest so far
+    is_warming_up: bool
+    step: int
+    line: str | None
+
+
+@dataclass
+class Traces:
+    """This is what was found in a step in which every operator was looked at."""
+
+    loss: Culprit | None = None
+    tested: Culprit | None = None  # of an inf or a NaN that the loop itself has looked at
+    gradient: Culprit | None = None
+    zeros: dict[int, Culprit] = field(default_factory=dict)  # by the weight whose gradient has some
+    cut_off: dict[int, str | None] = field(default_factory=dict)  # with the no-grad pass's line
+
+
+@dataclass
+class Numbers:
+    classes: dict[int, str] = field(default_factory=dict)  # of the modules that were called
+    paths: dict[int, str] = field(default_factory=dict)
+    largest: dict[int | None, float] = field(default_factory=dict)  # in 16 bits, by module
+    updates: dict[int, Updates] = field(default_factory=dict)  # by optimizer
+    has_unjudged_updates: bool = False
+    # The first step in which a module runs without gradients and then with them, in one region:
+    reuses_casts: int | None = None
+    spoilt_output: int | None = None  # the first step in which a layer's output is not finite
+    traces: dict[int, Traces] = field(default_factory=dict)  # by step
+
+    def name(self, module: int | None) -> str:
+        if module is None:
+            return "the code outside modules"
+        return self.paths[module] or self.classes[module]
+
+    def name_and_class(self, module: int | None) -> str:
+        if module is None or not self.paths[module]:
+            return self.name(module)
+        return f"{self.paths[module]} ({self.classes[module]})"

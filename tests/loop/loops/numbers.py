@@ -1,0 +1,235 @@
+"""Loops whose numbers go wrong, and right ones that come close. The line to blame has a mark."""
+
+import math
+import sys
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.nn.functional import mse_loss, normalize
+from torch.utils.checkpoint import checkpoint
+
+from tests.loop.loops.parts import batches, half, loss_of, network, setup, step, train
+
+
+class Layer(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def through(function, steps=4):
+    return train(*setup(Layer(function)), batches(steps))
+
+
+def padded(x):
+    """Its first row is 0."""
+    return x * torch.arange(len(x)).clamp(max=1).unsqueeze(1)
+
+
+def product(x):
+    scores = (x * 300) @ (x * 300).T  # blamed
+    return scores.softmax(-1) @ x
+
+
+def squares(x):
+    large = x * 300
+    lengths = (large * large).sum(1, keepdim=True)  # blamed
+    return x * lengths / lengths
+
+
+def exponential(x):
+    weights = (x + 12).exp()  # blamed
+    return weights / weights.sum(1, keepdim=True)
+
+
+def hidden_scores(x):
+    return ((x * 0 + 50) @ (x * 0 + 50).T).softmax(-1) @ x
+
+
+def cast(x):
+    large = x.float() * 3e5
+    return large @ torch.eye(8) / 3e5  # blamed
+
+
+def mask_by_product(x):
+    hidden = 1 - padded(torch.ones_like(x))
+    mask = hidden * -1e9  # blamed
+    return (x + mask).softmax(-1) + x
+
+
+def mask_by_cast(x):
+    mask = (1 - padded(torch.ones(8, 8))) * torch.finfo(torch.float32).min
+    mask = mask.to(x.dtype)  # blamed
+    return (x + mask).softmax(-1) + x
+
+
+def eps_that_is_added(x):
+    x = padded(x)
+    lengths = x.abs().amax(1, keepdim=True) + 1e-8  # blamed
+    return x / lengths
+
+
+def logarithm_of_an_underflow(x):
+    small = (x - 20).sigmoid()  # blamed
+    return (small.log() + 20) * x.detach().relu()
+
+
+def logarithm_of_zero(x):
+    nearly_one = (x + 10).sigmoid()
+    return (1 - nearly_one).log() + 10  # blamed
+
+
+def inside_a_checkpoint(x):
+    return checkpoint(product, x, use_reentrant=True)
+
+
+def after_harmless_infinities(x):
+    return product(causal_mask(lowest_mask(absorbed_overflow(x))))
+
+
+def backward_product(x):
+    tiny = x / 3e4 / 3e4
+    tiny = tiny * 3e4  # blamed
+    return tiny * 3e4 + x
+
+
+def root_of_a_lost_eps(x):
+    spread = padded(x).square() + 1e-8  # blamed
+    return spread.sqrt()
+
+
+def causal_mask(x):
+    return (x @ x.T + torch.full((8, 8), -math.inf, dtype=x.dtype).triu(1)).softmax(-1) @ x
+
+
+def lowest_mask(x):
+    mask = torch.zeros_like(x).masked_fill(torch.eye(8) > 0, torch.finfo(x.dtype).min)
+    return ((x - 40 + mask) / 2).softmax(-1) + x
+
+
+def large_mask(x):
+    return (x + torch.eye(8, dtype=x.dtype) * -1e9 + torch.eye(8).flip(0) * -1e4).softmax(-1) + x
+
+
+def absorbed_overflow(x):
+    return (x.detach().abs() * 6e4 * 6e4).tanh() * x
+
+
+def harmless_eps(x):
+    return x / (x.abs().amax(1, keepdim=True) + 1e-8) + (x.relu() + 1e-8)
+
+
+def with_padding_in_every_second_batch(eps):
+    def to_unit_length(x):
+        return normalize(x, eps=eps)  # blamed
+
+    model = nn.Sequential(nn.Linear(4, 8, bias=False), Layer(to_unit_length), nn.Linear(8, 1))
+    data = [(padded(x) if n % 2 else x, y) for n, (x, y) in enumerate(batches(6))]
+    train(model, torch.optim.Adam(model.parameters()), GradScaler("cpu", 1.0), data)
+
+
+def with_a_scaler(steps, *options, **more):
+    train(*setup()[:2], GradScaler("cpu", *options, **more), batches(steps))
+
+
+def on_a_gpu(function):
+    model, scaler = network(Layer(function)).cuda(), GradScaler(init_scale=16.0)
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in batches(4):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = mse_loss(model(x.cuda()), y.cuda())
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+def guarded(react, function=product, count=6):
+    """Its third batch goes through the function."""
+    model, optimizer, scaler = setup(layer := Layer(None))
+    for number, batch in enumerate(batches(count), 1):
+        layer.function = function if number == 3 or count > 6 else torch.relu
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        if not math.isfinite(loss.item()) and (loss := react(model, loss)) is None:
+            continue
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+REACTIONS = {
+    "none": lambda model, loss: loss,
+    "continue": lambda model, loss: None,
+    "exit": lambda model, loss: sys.exit(1),
+    "zero": lambda model, loss: 0 * sum(weight.sum() for weight in model.parameters()),
+    "nan_to_num": lambda model, loss: loss.nan_to_num(),
+}
+
+
+def with_a_pass_without_gradients(steps, *, clears=False, norm=True):
+    model, optimizer, scaler = setup(*[nn.LayerNorm(8)] * norm)
+    for number, (x, y) in enumerate(batches(4), 1):
+        optimizer.zero_grad()
+        with half():
+            if number in steps:
+                with torch.no_grad():
+                    y = y + model(x)  # blamed
+            if clears:
+                torch.clear_autocast_cache()
+            loss = mse_loss(model(x), y)
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+def with_such_a_pass_and_no_modules():
+    weight, bias = nn.Parameter(torch.randn(4, 1)), nn.Parameter(torch.zeros(1))
+    optimizer, scaler = torch.optim.Adam([weight, bias]), GradScaler("cpu", 16.0)
+    for x, y in batches(4):
+        optimizer.zero_grad()
+        with half():
+            with torch.no_grad():
+                y = y + x @ weight  # blamed
+            loss = mse_loss(x @ weight + bias, y)
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+def with_experts_that_are_routed_otherwise():
+    experts, turns = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)), iter([0, 1e-4, 1, 1])
+
+    def route(x):
+        nearly_tied = torch.tensor([1, 1 + next(turns)]).to(x.dtype)
+        return experts[nearly_tied.argmax()](x)
+
+    (layer := Layer(route)).experts = experts
+    train(*setup(layer), batches(4))
+
+
+def with_a_layer_that_only_float32_reaches():
+    extra = nn.Linear(8, 8)
+    (layer := Layer(lambda x: extra(x) if x.dtype == torch.float32 else x)).extra = extra
+    train(*setup(layer), batches(4))
+
+
+def with_small_gradients(factor, scale):
+    def shrink(x):
+        wide = x.float()  # blamed
+        return wide * factor
+
+    model = nn.Sequential(nn.Linear(4, 8), Layer(shrink), nn.Linear(8, 1))
+    scaler = GradScaler("cpu", scale, growth_interval=10**6)
+    train(model, torch.optim.Adam(model.parameters()), scaler, batches(4))
+
+
+def with_weights_in(dtype, rate, schedule=lambda done: 1, kind=torch.optim.Adam):
+    model = network().to(dtype)
+    optimizer = kind(model.parameters(), rate)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule)
+    for x, y in batches(4):
+        optimizer.zero_grad()
+        mse_loss(model(padded(x.T).T.to(dtype)), y.to(dtype)).backward()
+        optimizer.step()  # blamed
+        scheduler.step()
