@@ -24,6 +24,7 @@ class Overflow(NamedTuple):
 
     def __str__(self) -> str:
         what = "a NaN loss" if self.in_forward else "an overflow"
+        what += " without NaN" if self.without_nan else ""
         where = "" if self.rank is None else f" on rank {self.rank} alone"
         return f"{what} injected at step {self.step}{where}"
 

@@ -35,6 +35,8 @@ def record(
         recordings = run.trainers or run.recordings[:1] or [Recording(conditions)]
         for recording in recordings:
             if error := recording.error or failure:
+                if recording.has_ended and not recording.error:  # another process has failed
+                    error = error._replace(line=None)
                 details = error.details + _refused(refusals) + describe_tail(_tail(mailbox))
                 recording.error = error._replace(details=details.strip())
     return sorted(recordings, key=lambda recording: recording.rank)

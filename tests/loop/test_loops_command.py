@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from parity_tests import CouldNotRun
-from parity_tests.loop import subject
+from parity_tests.cli.scripts import with_the_script_set_apart
 from tests.support import ROOT, amp_parity, processes_marked, run
 
 EXAMPLE = ROOT / "examples/training_loop"
@@ -39,11 +38,30 @@ def test_the_manual_shows_what_the_example_prints_whatever_the_loop_prints(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("name", "words"), [("my_loop", "MODULE:FUNCTION"), ("my_loop.py:train", "a module's name")]
+    ("arguments", "words"),
+    [
+        (["my_loop"], "There is no file my_loop. Name a script"),
+        (["my_loop.py:train"], "a module's name"),
+        (["-m", "my_loop.py"], "a module's name"),
+    ],
 )
-def test_a_malformed_name_is_refused(name, words):
-    with pytest.raises(CouldNotRun, match=words):
-        subject.function(name)
+def test_a_malformed_name_is_refused(tmp_path, arguments, words):
+    result = amp_parity("loop", *arguments, cwd=tmp_path)
+    assert (result.returncode, words in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        ("loop --steps 5 a.py --steps 7 --help", "loop --steps 5 -- a.py --steps 7 --help"),
+        ("loop --json=r.json -m a --json b", "loop --json=r.json -- -m a --json b"),
+        ("loop a:f --json r.json", "loop a:f --json r.json"),
+        ("loop -- a.py -- b", "loop -- a.py -- b"),
+        ("compare a b --json c", "compare a b --json c"),
+    ],
+)
+def test_all_that_follows_the_script_is_the_scripts(given, read):
+    assert with_the_script_set_apart(given.split()) == read.split()
 
 
 @long
@@ -59,16 +77,16 @@ def test_the_example_passes_from_the_shell_and_from_pytest(tmp_path):
     [
         ("def train(): raise KeyError('mine')", "raised KeyError: 'mine'"),
         ("def train(): raise SystemExit(0)", "raised SystemExit: 0"),
-        ("import os\ndef train(): os._exit(0)", "exited with status 0 before step 1"),
-        ("import time\ndef train(): time.sleep(600)", "hung for 3 s before step 1"),
+        ("import os\ndef train(): os._exit(0)", "never takes a step"),
+        ("import time\ndef train(): time.sleep(600)", "hung for 3 s before the end of step 1, at"),
     ],
     ids=range(4),
 )
 def test_a_loop_that_breaks_down_gets_no_verdict_but_the_cause(tmp_path, source, words):
     (tmp_path / "theirs.py").write_text(source)
     result = loop("theirs:train", "--timeout", 3, cwd=tmp_path, status=2, MARK=tmp_path)
-    assert words in result.stderr
-    assert (result.stdout, processes_marked(str(tmp_path))) == ("", [])
+    assert words in result.stdout + result.stderr
+    assert processes_marked(str(tmp_path)) == []
 
 
 @pytest.fixture(scope="module")

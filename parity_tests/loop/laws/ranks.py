@@ -45,7 +45,7 @@ def _place(rank: Recording) -> Line:
 
 
 def _state(rank: Recording) -> str:
-    if rank.has_ended and not rank.error:
+    if rank.has_ended and not (rank.error and rank.error.line):
         return f"has ended after step {len(rank.steps)}"
     return f"waits after step {len(rank.steps)}" + (f", at {_place(rank)}" if _place(rank) else "")
 
