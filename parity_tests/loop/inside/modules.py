@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from parity_tests.loop.inside.weights import Weights, is_finite, plain
 
+_COMPILED = "_orig_mod."  # torch.compile puts this before every name
 _Buffer = tuple[int, str]  # its module's id and its name, which stay if forward replaces it
 
 
@@ -58,7 +59,7 @@ class Modules:
     def paths(self) -> dict[int, str]:
         """Returns the path of each module in its model, by its id."""
         return {
-            id(module): (prefix + path).rstrip(".")
+            id(module): f"{prefix}{path}.".replace(_COMPILED, "").rstrip(".")
             for prefix, model in self._models()
             for path, module in model.named_modules()
         }
@@ -70,7 +71,7 @@ class Modules:
             for name, parameter in model.named_parameters()
         }
         return {
-            number: named.get(id(tensor), f"weight {number + 1}")
+            number: named.get(id(tensor), f"weight {number + 1}").replace(_COMPILED, "")
             for number, tensor in enumerate(weights.tensors)
         }
 

@@ -29,7 +29,8 @@ def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
 def make_repeatable(*, on_a_gpu: bool) -> None:
     _seed()
     torch.set_grad_enabled(True)
-    # A compiler would trace our patches.
+    # A compiler would trace our patches, and takes seconds to import.
+    wrap(torch, "compile", lambda original, model=None, **_: torch.compiler.disable(model))
     torch.compiler.set_stance("force_eager")
     torch._C._set_graph_executor_optimize(False)
     # Some kernels add in the order in which threads finish.
