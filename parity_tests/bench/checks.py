@@ -33,15 +33,12 @@ def measure(device: str) -> Iterator[Ratio]:
             first, imports, second = _five_turns(partial(check, is_first=True), importing, check)
             yield Ratio(f"a first check of {name}", first, "import torch", imports)
             yield Ratio(f"a second check of {name}", second, "import torch", imports)
-        if not _copy_example("training_loop", folder):
-            logging.warning("The example loop is left out: it needs a checkout.")
+        if not _copy_example("training_script", folder):
+            logging.warning("The example script is left out: it needs a checkout.")
             return
-        check = partial(_seconds, folder, *launches.module("cli", "loop", "my_loop:train"))
-        # Its optimizer imports torch._dynamo, so the time of the loop alone is shown too.
-        once = partial(_seconds, folder, sys.executable, "-c", "import my_loop; my_loop.train()")
-        checks, imports, alone = _five_turns(check, importing, once)
-        yield Ratio("a small training loop, run once", alone, "import torch", imports)
-        yield Ratio("a check of that loop", checks, "import torch", imports)
+        check = partial(_seconds, folder, *launches.module("cli", "loop", "train.py"))
+        checks, imports = _five_turns(check, importing)
+        yield Ratio("a check of a script that trains a small GPT", checks, "import torch", imports)
 
 
 def _copy_example(name: str, folder: str) -> bool:

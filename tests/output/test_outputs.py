@@ -42,7 +42,7 @@ OURS = {
         f"{command}.html": BaseReport.as_page(
             SimpleNamespace(command=command, template="page.html", verdict="PARITY")
         )
-        for command in ("check", "train", "compare", "bench")
+        for command in ("check", "train", "compare", "bench", "loop")
     },
 }
 # Each has our name in it, since a word must not decide.
@@ -64,7 +64,7 @@ COMMANDS = {
             ("train", "mlp", ["json", "html"]),
             ("compare", "a b", ["json", "html"]),
             ("bench", "--only checks", ["json", "html"]),
-            ("loop", "m:f", ["json"]),
+            ("loop", "m:f", ["json", "html"]),
         ]
         for form in forms
     },
