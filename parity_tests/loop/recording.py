@@ -66,7 +66,7 @@ class Inspection(NamedTuple):
     scaler: int
     weights: frozenset[int]
     non_finite: frozenset[int]
-    was_injected: bool
+    reached: frozenset[int]  # by an injected overflow
 
     @property
     def overflow(self) -> bool:
@@ -164,7 +164,7 @@ class RecordedStep:
     @property
     def held(self) -> set[int]:
         """These are the weights that an injected overflow must keep as they are."""
-        reached = (i for i in self.inspections if i.overflow or i.was_injected)
+        reached = (i for i in self.inspections if i.overflow or i.reached)
         return {weight for inspection in reached for weight in inspection.weights}
 
     @property

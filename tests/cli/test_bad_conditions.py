@@ -1,5 +1,6 @@
 """Whatever goes wrong: one clear error, a failing status, and nothing left running."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -97,12 +98,16 @@ def test_an_interrupted_run_fails_and_leaves_no_process(ending, mark):
 
 
 # It never reads its input, and has children in its group, in another, and in another session.
-HANGING = """import pathlib, subprocess, time
+HANGING = """import subprocess
 for apart in ({}, {"process_group": 0}, {"start_new_session": True}):
     subprocess.Popen(["sleep", "600"], **apart)
-pathlib.Path(__file__).with_suffix(".hangs").touch()
-time.sleep(600)
+subprocess.run(["sleep", "601"])
 """
+
+
+def is_the_last_child(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).cmdline() == ["sleep", "601"]
 
 
 @pytest.fixture
@@ -129,7 +134,7 @@ def test_what_hangs_ends_with_its_children_when_we_get_sigkill(arguments, hangin
     with subprocess.Popen(
         [*AMP_PARITY, *arguments], cwd=tmp_path, env=environment, process_group=0
     ) as runner:
-        eventually(lambda: (tmp_path / "hanging.hangs").exists() or runner.poll() is not None)
+        eventually(lambda: any(map(is_the_last_child, processes_marked(mark))) or runner.poll())
         assert len(processes_marked(mark)) >= 5
         os.killpg(runner.pid, signal.SIGKILL)  # the whole group, as a CI system does
     eventually(lambda: not processes_marked(mark), seconds=10)

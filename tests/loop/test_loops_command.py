@@ -116,3 +116,18 @@ def test_fabrics_default_clipping_raises_at_an_overflow(tmp_path, frameworks):
     name = "tests.loop.loops.frameworks:fabric_with_its_default_clipping"
     result = loop(name, cwd=tmp_path, status=2, PYTHONPATH=frameworks)
     assert "is non-finite" in result.stdout + result.stderr
+
+
+@long
+@pytest.mark.downloads
+@pytest.mark.parametrize("framework", ["accelerate", "lightning", "trainer"])
+def test_a_cuda_script_on_a_framework_is_checked_as_it_is(
+    tmp_path, frameworks, transformers, framework
+):
+    script = ROOT / "tests/loop/scripts/on_frameworks.py"
+    packages = f"{frameworks}:{transformers}"
+    right = amp_parity("loop", script, framework, cwd=tmp_path, PYTHONPATH=packages)
+    assert (right.returncode, "stand-in" in right.stdout) == (0, True), right.stdout + right.stderr
+    wrong = amp_parity("loop", script, framework, "clip", cwd=tmp_path, PYTHONPATH=packages)
+    assert (wrong.returncode, "# clips" in wrong.stdout) == (1, True), wrong.stdout + wrong.stderr
+    assert list(tmp_path.iterdir()) == []

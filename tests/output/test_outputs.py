@@ -69,6 +69,7 @@ COMMANDS = {
         for form in forms
     },
     "check junit": ("junit", "check --junit OUT"),
+    "loop junit": ("junit", "loop --junit OUT m:f"),
     "check write_known_failures": ("known", "check --write-known-failures OUT"),
     "train checkpoint": ("checkpoint", "train mlp --checkpoint OUT"),
     "train save": ("weights", "train mlp --save ."),

@@ -3,24 +3,19 @@
 import math
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from parity_tests.loop.inside.weights import Weights
 from parity_tests.loop.recording import Overflow, RecordedStep, Slot
 
 
-def with_nan(output: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t * math.nan if t.grad_fn else t, output)
-
-
 class Injection:
     def __init__(self, overflow: Overflow, step: RecordedStep, weights: Weights) -> None:
-        self.reached: set[int] = set()  # the weights that backward got to
+        self.reached: set[int] = set()  # the weights that a spoilt backward pass got to
         self._overflow, self._step, self._weights = overflow, step, weights
         self._hooks = ExitStack()
+        self._is_spoiling = False  # the present backward pass comes from a spoilt loss
         self._hooked: set[int] = set()
         self._before = weights.with_state()
         self._at_next_forward: list[Slot] | None = None
@@ -36,6 +31,9 @@ class Injection:
             if tensor.requires_grad and weight not in self._hooked:
                 self._hooked.add(weight)
                 self._hooks.enter_context(tensor.register_hook(partial(self._at_weight, weight)))
+
+    def before_backward(self) -> None:
+        self._is_spoiling = False
 
     def after_step_or_update(self) -> None:
         self._step.changed, self._at_next_forward = self._changed(), None
@@ -57,11 +55,11 @@ class Injection:
         return [key[1] for key, before in self._before.items() if now.get(key) != before]
 
     def _at_loss(self, gradient: torch.Tensor) -> torch.Tensor:
-        self._step.is_injected = True
+        self._step.is_injected = self._is_spoiling = True
         return gradient * math.inf
 
     def _at_weight(self, weight: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if self._step.is_injected:
+        if self._is_spoiling:
             self.reached.add(weight)
         if gradient is None or gradient.is_sparse or not self._overflow.without_nan:
             return gradient

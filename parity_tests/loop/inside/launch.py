@@ -15,6 +15,7 @@ import torch
 from parity_tests.loop import gpu
 from parity_tests.loop.inside.patches import make_repeatable, wrap
 from parity_tests.loop.inside.recorder import Recorder
+from parity_tests.loop.inside.steps import Steps
 from parity_tests.loop.recording import Conditions
 from parity_tests.loop.subject import Loop, Start
 
@@ -55,27 +56,28 @@ def _stand_ins(ranks: int) -> int:
 
 
 def _run(start: Start, settings: _Settings) -> int:
-    recorder = _prepare(settings)
-    recorder.open_journal()
+    steps = _prepare(settings)
+    steps.publish()
     try:
         returned = start()
     except BaseException as error:
-        recorder.finish(error)
+        steps.finish(error)
         return 1
-    recorder.finish(None, returned)
+    steps.finish(None, returned)
     return 0
 
 
-def _prepare(settings: _Settings) -> Recorder:
+def _prepare(settings: _Settings) -> Steps:
     make_repeatable(on_a_gpu=not settings.stand_ins)
     if settings.stand_ins:
         gpu.install(settings.stand_ins)
-    recorder = Recorder(settings.conditions, settings.mailbox)
-    _finish_at_exit(recorder)
-    return recorder
+    steps = Steps(settings.conditions, settings.mailbox)
+    Recorder(steps).listen()
+    _finish_at_exit(steps)
+    return steps
 
 
-def _finish_at_exit(recorder: Recorder) -> None:
+def _finish_at_exit(steps: Steps) -> None:
     """A process that the user's code has started can end in any of these ways."""
     error: BaseException | None = None
 
@@ -85,12 +87,12 @@ def _finish_at_exit(recorder: Recorder) -> None:
         original(status)
 
     def leave_at_once(original: Callable[[int], None], status: int) -> None:
-        recorder.finish((error or SystemExit(status)) if status else None)
+        steps.finish((error or SystemExit(status)) if status else None)
         original(status)
 
     wrap(sys, "exit", leave)
     wrap(os, "_exit", leave_at_once)
-    atexit.register(lambda: recorder.finish(error or getattr(sys, "last_value", None)))
+    atexit.register(lambda: steps.finish(error or getattr(sys, "last_value", None)))
 
 
 def _as_torchrun(ranks: int, run: Callable[[], int]) -> int:

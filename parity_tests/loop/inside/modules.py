@@ -17,6 +17,7 @@ _Buffer = tuple[int, str]  # its module's id and its name, which stay if forward
 class Modules:
     def __init__(self) -> None:
         self.returned: list[Module] = []
+        self.is_going_forward = False
         self._called: dict[int, Module] = {}
         # A module such as Lightning's holds the model, but is never called itself.
         self._holders: WeakValueDictionary[int, Module] = WeakValueDictionary()
@@ -34,8 +35,14 @@ class Modules:
     def add_returned(self, returned: object) -> None:
         self.returned = [leaf for leaf in tree_leaves(returned) if isinstance(leaf, Module)]
 
-    def look_at_buffers(self, step: int, *, after_forward: bool) -> None:
-        """Only what a forward pass spoils counts. A statistic of the gradients may hold an inf."""
+    def look_at_buffers(self, step: int, *, is_going_forward: bool) -> None:
+        """Looks when forward passes begin or end, since only what they spoil counts.
+
+        A statistic of the gradients may well hold an inf.
+        """
+        if is_going_forward == self.is_going_forward:
+            return
+        self.is_going_forward = is_going_forward
         for module in self._called.values():
             for key, buffer in _buffers(module):
                 # A mask is infinite on purpose. So only NaN counts in one that is new.
@@ -44,7 +51,7 @@ class Modules:
                 )
                 if finite := is_finite(buffer):
                     self._spoilt_at.pop(key, None)
-                elif was_finite and after_forward:
+                elif was_finite and not is_going_forward:
                     self._spoilt_at.setdefault(key, step)
                 if plain(buffer).numel():
                     self._is_finite[key] = finite

@@ -91,3 +91,7 @@ def keep_float32() -> None:
 
 def is_in_a_region() -> bool:
     return any(map(torch.is_autocast_enabled, _DEVICES))
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

@@ -16,9 +16,8 @@ _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
 class Scalers:
     """Methods are patched and not classes, so it does not matter how or when one was imported."""
 
-    def __init__(self, conditions: Conditions, listener: object) -> None:
+    def __init__(self, conditions: Conditions, listener: Any) -> None:
         """The listener's `on_METHOD` gets the call to make, the scaler, and the arguments."""
-        self.has_met_a_disabled_one = False
         self._conditions, self._listener = conditions, listener
         self._patched: set[type] = set()
         self._calls: set[str] = set()
@@ -73,7 +72,7 @@ class Scalers:
         if method in self._calls:  # through super(), or for the parts of a list
             return call()
         if not scaler.is_enabled():
-            self.has_met_a_disabled_one = True
+            self._listener.on_a_disabled_scaler()
             return call()
         self._calls.add(method)
         try:

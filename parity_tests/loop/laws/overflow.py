@@ -124,9 +124,9 @@ class Overflows:
         assert overflow
         expected: set[int] = set()
         if clean and step.number == overflow.step and len(clean[0].scalings) <= overflow.losses:
-            expected = clean[0].with_nonzero_gradient & inspection.weights
-        if inspection.was_injected and not inspection.overflow:
-            return expected or step.with_gradient & inspection.weights or set(inspection.weights)
+            expected = clean[0].with_nonzero_gradient & inspection.reached
+        if inspection.reached and not inspection.overflow:
+            return expected or set(inspection.reached)
         return expected - inspection.non_finite
 
     def _repairing_line(self, trial: Recording, number: int, weight: int) -> str | None:

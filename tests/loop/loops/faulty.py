@@ -491,3 +491,14 @@ def trains_in_bfloat16_inside_a_region():
             optimizer.zero_grad()
             (model(x) - y).square().mean().backward()
             optimizer.step()  # step-in-a-caching-region
+
+
+@_fails("loss-is-not-scaled-once")
+def leaves_the_second_optimizers_loss_unscaled():
+    (left, left_optimizer, scaler), (right, right_optimizer, _) = setup(), setup()
+    for batch in batches():
+        backward(left, left_optimizer, scaler, batch)
+        step(left_optimizer, scaler)
+        right_optimizer.zero_grad()
+        loss_of(right, batch).backward()  # loss-is-not-scaled-once
+        step(right_optimizer, scaler)
