@@ -53,7 +53,7 @@ class Scaling(NamedTuple):
     """A loss is scaled. In a loop with no scaler, this is a backward pass at a scale of 1."""
 
     line: Line
-    scaler: int | None
+    scaler: int
     scale: float
     accumulates: bool  # an earlier loss of this step has left gradients
     is_finite: bool

@@ -74,7 +74,8 @@ class _Following:
             if self._all_are_stopped():
                 return None
             if steps and now - started > (self._conditions.seconds or float("inf")):
-                return self._cut_short()
+                self._cut_short()
+                return None
             if now - moved > _DEADLOCK or now - stepped > timeout:
                 return self._hang(timeout, is_deadlock=now - moved > _DEADLOCK)
             if now - told > _TELL:
@@ -117,7 +118,8 @@ class _Following:
 
     def _hang(self, timeout: float, *, is_deadlock: bool) -> Failure | None:
         if any(each.was_stopped for each in self.trainers):  # the others wait for that one
-            return self._cut_short()
+            self._cut_short()
+            return None
         if is_deadlock:
             return Failure(f"hung {self._stage()}", is_hang=True, is_between_ranks=True)
         waiting = (each for each in self.trainers or self.recordings if not each.has_ended)

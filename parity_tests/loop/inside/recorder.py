@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_every_step
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_step
+from torch.overrides import _push_mode
 from torch.utils._pytree import tree_leaves
 
 from parity_tests.loop.inside.passes import Passes
@@ -38,9 +39,9 @@ class Recorder:
         if self._conditions.scale:
             keep_float32()
         if self._conditions.monitored is not None:
-            self._steps.monitor.__enter__()
+            _push_mode(self._steps.monitor)
         if self._conditions.finds_averages:
-            self._steps.averages.__enter__()
+            _push_mode(self._steps.averages)
         self._steps.probe.prepare(1)
 
     # Losses
@@ -59,7 +60,7 @@ class Recorder:
         if not is_in_backward():
             self._updates.clear()
             if not (recording.has_scaled or self._conditions.has_scaler):
-                self._take_losses(outputs, outputs, None, 1.0)
+                self._take_losses(outputs, outputs, 0, 1.0)
             elif self._conditions.monitored is not None and steps.current.scalings:
                 self._monitor(self._weights_behind(outputs), steps.current.scalings[-1].scale)
             if steps.injection:
@@ -73,7 +74,7 @@ class Recorder:
         self,
         given: list[torch.Tensor],
         scaled: list[torch.Tensor],
-        scaler: int | None,
+        scaler: int,
         scale: float,
     ) -> None:
         steps, losses = self._steps, [loss for loss in scaled if loss.requires_grad]
