@@ -143,7 +143,7 @@ def test_what_hangs_ends_with_its_children_when_we_get_sigkill(arguments, hangin
 def test_children_outside_its_group_end_with_a_child_that_we_close(hanging, tmp_path, mark):
     with closing(Child(shlex.split(hanging), {"MARK": mark})):
         eventually(lambda: any(map(is_the_last_child, processes_marked(mark))))
-        assert len(processes_marked(mark)) == 4
+        assert len(processes_marked(mark)) == 5
     eventually(lambda: not processes_marked(mark), seconds=10)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from parity_tests.loop.gpu.patching import replace, returning, wrap
+from parity_tests.loop.patching import replace, returning, wrap
 
 count = 0
 _current = 0

@@ -16,7 +16,7 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.kernels import AUTOCAST, cast, convert, widened
-from parity_tests.loop.gpu.patching import operator, register, wrap
+from parity_tests.loop.patching import operator, register, wrap
 from python_ref.state.operators import Rule, rules
 
 _KEY = DispatchKey.AutocastCUDA

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.jit._builtins import _register_builtin
 
-from parity_tests.loop.gpu.patching import replace, returning, wrap
+from parity_tests.loop.patching import replace, returning, wrap
 
 _Device = torch.device
 

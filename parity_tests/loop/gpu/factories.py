@@ -11,8 +11,8 @@ from torch.jit._builtins import _register_builtin
 from torch.utils._device import DeviceContext, _device_constructors
 
 from parity_tests.loop.gpu import places
-from parity_tests.loop.gpu.patching import operator, register, replace, wrap
 from parity_tests.loop.gpu.places import HOST
+from parity_tests.loop.patching import operator, register, replace, wrap
 
 # Factories that we do not wrap, and callers in C++, get their memory from one of these.
 _ALLOCATORS = ("empty.memory_format", "empty_strided")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 
-from parity_tests.loop.gpu.patching import register
+from parity_tests.loop.patching import register
 
 AUTOCAST = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
 _NARROW = (torch.float16, torch.bfloat16)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from parity_tests.loop.gpu import places
-from parity_tests.loop.gpu.patching import replace, returning, wrap
+from parity_tests.loop.patching import replace, returning, wrap
 
 _OF_ONE_TENSOR = {
     "all_gather_into_tensor", "all_gather_single", "reduce_scatter_tensor", "reduce_scatter_single",

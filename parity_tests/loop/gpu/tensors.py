@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from parity_tests.loop.gpu import places
-from parity_tests.loop.gpu.patching import replace, returning, wrap
 from parity_tests.loop.gpu.places import HOST
+from parity_tests.loop.patching import replace, returning, wrap
 
 _Base: Any = torch._C.TensorBase
 _PINNED = torch.device("cpu")  # it equals HOST, and only its identity tells them apart

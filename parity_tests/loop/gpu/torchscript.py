@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from parity_tests.loop.gpu.patching import wrap
 from parity_tests.loop.gpu.places import HOST
+from parity_tests.loop.patching import wrap
 
 
 def install() -> None:

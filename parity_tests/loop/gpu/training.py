@@ -10,7 +10,7 @@ import torch
 import python_ref
 from parity_tests.loop.gpu import places
 from parity_tests.loop.gpu.casts import refuse
-from parity_tests.loop.gpu.patching import replace, wrap
+from parity_tests.loop.patching import replace, wrap
 
 
 def install() -> None:

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 
 from parity_tests.loop import gpu
-from parity_tests.loop.inside.patches import make_repeatable, wrap
+from parity_tests.loop.inside.patches import make_repeatable
 from parity_tests.loop.inside.recorder import Recorder
 from parity_tests.loop.inside.steps import Steps
+from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import Conditions
 from parity_tests.loop.subject import Loop, Start
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from parity_tests.loop.inside.patches import is_in_backward, wrap
+from parity_tests.loop.inside.patches import is_in_backward
 from parity_tests.loop.inside.steps import Steps
+from parity_tests.loop.patching import wrap
 
 
 class _Thread(threading.local):

@@ -5,25 +5,15 @@ import os
 import random
 import zlib
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import numpy
 import torch
 
+from parity_tests.loop.patching import wrap
+
 _DEVICES = ("cpu", "cuda")
 SIXTEEN_BITS = (torch.float16, torch.bfloat16)
-
-
-def wrap(owner: object, name: str, around: Callable[..., Any]) -> None:
-    """A call of `owner.name(...)` becomes `around(original, ...)`."""
-    original = getattr(owner, name)
-
-    @wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, patched)
 
 
 def make_repeatable(*, on_a_gpu: bool) -> None:

@@ -12,12 +12,13 @@ from torch.overrides import _push_mode
 from torch.utils._pytree import tree_leaves
 
 from parity_tests.loop.inside.passes import Passes
-from parity_tests.loop.inside.patches import SIXTEEN_BITS, is_in_backward, keep_float32, wrap
+from parity_tests.loop.inside.patches import SIXTEEN_BITS, is_in_backward, keep_float32
 from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.inside.regions import Regions
 from parity_tests.loop.inside.scalers import Scalers
 from parity_tests.loop.inside.steps import Steps
 from parity_tests.loop.inside.weights import graph_of, is_finite
+from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import DirectStep, Event, Inspection, RecordedStep, Scaling, Update
 
 

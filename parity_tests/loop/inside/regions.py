@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from parity_tests.loop.inside.patches import is_in_a_region, wrap
+from parity_tests.loop.inside.patches import is_in_a_region
 from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.inside.steps import Steps
+from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import Event
 from python_ref._autocast import nesting_depth
 

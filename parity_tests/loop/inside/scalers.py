@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
-import python_ref
-from parity_tests.loop.inside.patches import wrap
+from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import Conditions
+from python_ref import GradScaler as ReferenceScaler
 
 _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
 
@@ -23,7 +23,7 @@ class Scalers:
         self._calls: set[str] = set()
         self._started: dict[int, Any] = {}  # by id, and kept alive so that it stays theirs
         self._scales: set[float] = set()
-        for base in (GradScaler, python_ref.GradScaler):
+        for base in (GradScaler, ReferenceScaler):
             self._patch(base)
             wrap(base, "__init__", self._construct)
 
@@ -44,7 +44,7 @@ class Scalers:
             and call() not in self._scales
         ):
             state = scaler.state_dict()
-            if isinstance(scaler, python_ref.GradScaler):  # its guard would end the run unjudged
+            if isinstance(scaler, ReferenceScaler):  # its guard would end the run unjudged
                 scaler._set_guarded(False)
             backoff = self._conditions.backoff or state["backoff_factor"]
             is_halved = self._conditions.staggered and len(self._started) % 2

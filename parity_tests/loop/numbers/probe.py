@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from parity_tests.loop.inside.modules import Modules
-from parity_tests.loop.inside.patches import is_in_a_region, wrap
+from parity_tests.loop.inside.patches import is_in_a_region
 from parity_tests.loop.inside.weights import Weights, plain
 from parity_tests.loop.numbers.calls import Calls
 from parity_tests.loop.numbers.operators import HALVES, is_readable, magnitude
@@ -21,6 +21,7 @@ from parity_tests.loop.numbers.room import Room
 from parity_tests.loop.numbers.seen import Gradient, Numbers, Traces
 from parity_tests.loop.numbers.tracer import Tracer
 from parity_tests.loop.numbers.updates import Movements
+from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import Conditions, RecordedStep
 
 _MEASURED_STEP = 2  # all of the script's set-up comes before the first

@@ -1,4 +1,4 @@
-"""These are the ways in which the stand-in changes torch. Nothing is ever undone."""
+"""These are the ways in which a run changes torch. Nothing is undone, since the run is a fork."""
 
 import inspect
 import sys
@@ -12,6 +12,7 @@ import torch
 
 # Each original is kept here, so that no other object can get its id.
 _replaced: dict[int, tuple[object, object]] = {}
+_SPARED = ("torch", "sympy", "mpmath", "numpy")  # they are large, and every run would search them
 _PARTS_WITH_ALIASES = ("torch.cuda", "torch.accelerator", "torch.distributed", "torch.optim")
 
 
@@ -55,7 +56,7 @@ def reach_earlier_imports() -> None:
     """Gives the replacements to modules that have already said `from torch.cuda import ...`."""
     for name, module in list(sys.modules.items()):
         package = name.partition(".")[0]
-        is_spared = package in ("torch", "sympy") or package in sys.stdlib_module_names
+        is_spared = package in _SPARED or package in sys.stdlib_module_names
         if name.startswith(__package__) or (is_spared and not name.startswith(_PARTS_WITH_ALIASES)):
             continue
         if issubclass(type(module), ModuleType):
