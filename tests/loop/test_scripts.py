@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -12,6 +13,7 @@ from parity_tests.loop.check import apply_laws
 from tests.support import ROOT, amp_parity, edit
 
 SCRIPTS = ROOT / "tests/loop/scripts"
+EXAMPLE = ROOT / "examples/training_script/train.py"
 long = pytest.mark.long
 
 
@@ -131,3 +133,17 @@ def test_ranks_that_do_not_fail_with_the_place_of_each(way, options, cause, mark
     assert [fault.cause for fault in report.faults] == [cause], report.text()
     for mark in marks:
         assert line_with(file, mark) in report.text()
+
+
+@long
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_example_passes(dtype):
+    check(EXAMPLE, "--dtype", dtype).require_parity()
+
+
+@pytest.mark.cuda
+def test_a_real_gpu_is_used_where_there_is_one(tmp_path):
+    result = amp_parity("loop", script := shutil.copy(EXAMPLE, tmp_path), cwd=tmp_path)
+    assert (result.returncode, "stand-in" in result.stdout) == (0, False), result.stderr
+    edit(Path(script), "scaler.unscale_(optimizer)", "pass")
+    assert "clip_grad_norm_" in amp_parity("loop", script, cwd=tmp_path).stdout

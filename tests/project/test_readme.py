@@ -55,7 +55,8 @@ def test_the_exported_model_learns_in_java(tmp_path):
 def test_every_command_gives_its_verdict(tmp_path):
     printed = followed(commands_with("amp-parity"), tmp_path)
     assert "--profile torch,min_scale=1" in printed.partition("NO PARITY")[0]
-    assert "# wrong: they are still scaled" in printed
+    assert blocks("text")[0] in printed.replace(f"{tmp_path}/", "")
+    assert not (tmp_path / "model.pt").exists()
     assert (tmp_path / "run.html").is_file()
 
 

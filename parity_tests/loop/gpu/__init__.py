@@ -3,13 +3,13 @@
 It has CUDA's dtypes, copies and refusals, but not CUDA's bits.
 """
 
+from parity_tests.loop import patching
 from parity_tests.loop.gpu import (
     card,
     casts,
     cpu_builds,
     factories,
     parallel,
-    patching,
     tensors,
     torchscript,
     training,
