@@ -119,7 +119,6 @@ def test_fabrics_default_clipping_raises_at_an_overflow(tmp_path, frameworks):
 
 
 @long
-@pytest.mark.downloads
 @pytest.mark.parametrize("framework", ["accelerate", "lightning", "trainer"])
 def test_a_cuda_script_on_a_framework_is_checked_as_it_is(
     tmp_path, frameworks, transformers, framework
