@@ -46,6 +46,8 @@ class Conditions(NamedTuple):
     def __str__(self) -> str:
         if self.overflow:
             return f"with {self.overflow}"
+        if self.examined:
+            return "as written, to look at every operator"
         return f"with autocast off, at scale {self.scale:g}" if self.scale else "as written"
 
 

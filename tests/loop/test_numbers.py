@@ -79,6 +79,13 @@ def test_masks_and_what_is_absorbed_pass_and_take_no_room(function):
     assert 0 < max(passing(loops.through, function).room.values()) < 100
 
 
+@long
+def test_looking_at_operators_disturbs_no_unusual_one():
+    passing(loops.through, loops.unusual_operators)
+    fault = only_fault(LOSS, loops.through, lambda x: loops.product(loops.unusual_operators(x)))
+    assert is_at_the_mark(fault)
+
+
 def test_a_pass_says_how_much_room_is_left_even_between_modules():
     report = passing(loops.through, loops.hidden_scores, 3)
     assert report.room["1"] == 20000
@@ -147,7 +154,7 @@ def test_a_pass_without_gradients_that_cuts_off_weights_is_named(loop, step):
 
 
 def cached_casts_lose_their_gradients():
-    """Later versions of torch have mended this."""
+    """torch 2.13 has mended this."""
     layer, x = torch.nn.Linear(1, 1), torch.ones(1)
     with torch.autocast("cpu"):
         with torch.no_grad():
@@ -203,7 +210,7 @@ def test_updates_that_vanish_in_bfloat16_weights_are_found():
 @pytest.mark.parametrize("schedule", [lambda done: done / 1e4, lambda done: 1e-4])
 def test_a_warm_up_is_no_vanishing_update(schedule):
     report = passing(loops.with_weights_in, torch.bfloat16, 1e-2, schedule)
-    assert "in a warm-up" in report.verdict
+    assert "too early to judge" in report.verdict
 
 
 @long

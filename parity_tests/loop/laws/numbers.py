@@ -37,7 +37,7 @@ def check(run: Rerun, written: Recording, wide: Recording, report: LoopReport) -
             yield found
             if not report.is_allowed(found):
                 return
-    if "float16" in written.dtypes and not any(judge.not_finite()):
+    if "float16" in written.dtypes and not (written.error or any(judge.not_finite())):
         report.tried += _room(numbers)
 
 
@@ -137,11 +137,11 @@ def _vanishing_updates(written: Recording, report: LoopReport) -> Iterator[Fault
     if written.numbers.has_unjudged_updates:
         report.tried.append("updates of 16-bit weights not judged, as the optimizer is not torch's")
     for updates in written.numbers.updates.values():
-        if (share := updates.unmoved / updates.values) <= _MOST_UNMOVED:
+        if (share := updates.unmoved) <= _MOST_UNMOVED:
             continue
-        if updates.is_warming_up:
+        if updates.is_early:
             report.tried.append(
-                f"{share:.0%} of the {updates.dtype} weights have not moved, in a warm-up so far"
+                f"{share:.0%} of the {updates.dtype} weights have not moved yet, too early to judge"
             )
             continue
         name = written.names[updates.weight]

@@ -111,13 +111,13 @@ class Operators(TorchDispatchMode):
 
     def start(self) -> None:
         self._is_looking = True
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self) -> None:
         """It stays, idle, if the loop has put a mode of its own on top or has changed threads."""
         self._is_looking = False
         if _get_current_dispatch_mode() is self:
-            self.__exit__(None, None, None)
+            self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (self._is_looking and isinstance(func, torch._ops.OpOverload)) or func.is_view:

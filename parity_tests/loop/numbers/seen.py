@@ -47,12 +47,11 @@ class Gradient(NamedTuple):
 class Updates(NamedTuple):
     """These are the values of an optimizer's 16-bit weights that have had a gradient."""
 
-    values: int
-    unmoved: int
+    unmoved: float  # as a share of them
     weight: int  # the one with the most unmoved values
     dtype: str
     rate: float  # the highest so far
-    is_warming_up: bool
+    is_early: bool  # the rate is still rising, or the share still falling
     step: int
     line: str | None
 

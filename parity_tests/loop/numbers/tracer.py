@@ -56,7 +56,7 @@ class Tracer(Operators):
     def look_at(self, call: Call) -> Any:
         if call.operator._schema.is_mutable:
             call.keep_inputs()
-        node = torch.autograd._get_sequence_nr() - 1  # autograd has made it already
+        node = torch._C._autograd._get_sequence_nr() - 1  # autograd has made it already
         if node not in self._forward and not self._backward_node():
             self._forward[node] = self._calls.site()
         result = call.run()

@@ -12,6 +12,8 @@ from parity_tests.loop.inside.weights import Weights, parameters_of, plain
 from parity_tests.loop.numbers.operators import HALVES
 from parity_tests.loop.numbers.seen import Numbers, Updates
 
+_SETTLED = 0.005  # the most by which the unmoved share still falls in a step
+
 
 class Movements:
     def __init__(self, weights: Weights, numbers: Numbers) -> None:
@@ -44,18 +46,16 @@ class Movements:
             self._has_moved[number] |= plain(weight) != self._first[number]
             unmoved[number] = int((had_a_gradient & ~self._has_moved[number]).count_nonzero())
             values += int(had_a_gradient.count_nonzero())
-        if values:
-            worst = max(unmoved, key=unmoved.__getitem__)
-            dtype = str(halves[worst].dtype).removeprefix("torch.")
-            self._numbers.updates[id(optimizer)] = Updates(
-                values,
-                sum(unmoved.values()),
-                worst,
-                dtype,
-                *self._rate(optimizer),
-                step,
-                users_line(),
-            )
+        if not values:
+            return
+        share, before = sum(unmoved.values()) / values, self._numbers.updates.get(id(optimizer))
+        rate, is_warming_up = self._rate(optimizer)
+        # Under SGD, a branch that starts at 0 moves only once its gradients have grown.
+        is_early = is_warming_up or not before or before.unmoved - share > _SETTLED
+        worst = max(unmoved, key=unmoved.__getitem__)
+        dtype = str(halves[worst].dtype).removeprefix("torch.")
+        updates = Updates(share, worst, dtype, rate, is_early, step, users_line())
+        self._numbers.updates[id(optimizer)] = updates
 
     def _rate(self, optimizer: Any) -> tuple[float, bool]:
         """Returns the highest rate so far, and whether a higher one is to come."""

@@ -1,4 +1,4 @@
-"""This fine-tunes the T5 that is named on the command line, in float16 on a GPU."""
+"""This fine-tunes the top of the T5 that is named on the command line, in float16 on a GPU."""
 
 import sys
 
@@ -12,7 +12,8 @@ PAIRS = [
 
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 model = AutoModelForSeq2SeqLM.from_pretrained(sys.argv[1]).cuda().train()
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
+top = model.requires_grad_(False).decoder.block[-1].requires_grad_(True)
+optimizer = torch.optim.AdamW(top.parameters(), lr=1e-4)
 scaler = torch.amp.GradScaler(init_scale=64.0)
 sources, targets = zip(*PAIRS, strict=True)
 batch = tokenizer(sources, text_target=targets, padding=True, return_tensors="pt").to("cuda")

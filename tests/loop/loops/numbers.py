@@ -8,6 +8,7 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.nn.functional import mse_loss, normalize
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.loop.loops.parts import batches, half, loss_of, network, setup, step, train
 
@@ -121,6 +122,27 @@ def absorbed_overflow(x):
 
 def harmless_eps(x):
     return x / (x.abs().amax(1, keepdim=True) + 1e-8) + (x.relu() + 1e-8)
+
+
+class Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+def unusual_operators(x):
+    with FlopCounterMode(display=False), torch.inference_mode():
+        x.detach().relu()
+    x = torch.vmap(nn.Linear(8, 8).requires_grad_(False))(Custom.apply(x)).clone()
+    x[:2].mul_(0.5)
+    x = x + torch.sparse.mm(torch.eye(8).to_sparse(), x.detach().float()).to(x.dtype)
+    x = x + torch.fft.rfft(x.float()).abs().mean().to(x.dtype) + x[:0].sum()
+    x = x + torch.zeros(3).max(0).values + torch.empty(8).uniform_().half()
+    return nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3, is_causal=True)[0, 0]
 
 
 def with_padding_in_every_second_batch(eps):
