@@ -15,6 +15,7 @@ import zlib
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from parity_tests.loop.sandbox.kernel import handle_of
 from parity_tests.loop.sandbox.tracer import Tracer
 
 
@@ -87,7 +88,7 @@ def main(parent: int, temporary: str) -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # one for each thread
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    parent_ended = os.pidfd_open(parent)  # its other forks may hold our stdin open
+    parent_ended = handle_of(parent)  # its other forks may hold our stdin open
     scratch = _new_scratch(os.path.realpath(temporary))
     keeper = Keeper(scratch)
     try:

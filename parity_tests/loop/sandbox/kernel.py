@@ -9,7 +9,7 @@ from contextlib import suppress
 MACHINES = ("x86_64", "aarch64")
 
 _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _SET_PTRACER = 4, 22, 38, 0x59616D61
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PIDFD_OPEN, _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 434, 444, 445, 446
 _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
 
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -34,6 +34,11 @@ def ptrace(request: int, thread: int, address: int = 0, data: object = 0) -> Non
 
 def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+def handle_of(pid: int) -> int:
+    """Returns a descriptor that is readable once the process ends. conda's `os` lacks this."""
+    return libc("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def landlock_version() -> int:

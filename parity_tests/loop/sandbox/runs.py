@@ -43,7 +43,7 @@ class Confined:
     def wait(self, seconds: float) -> int | None:
         """Returns the fork's status as `Popen.poll` does, as soon as it has ended."""
         if self._status is None:
-            handle = os.pidfd_open(self.pid)
+            handle = kernel.handle_of(self.pid)
             try:
                 (ended := select.poll()).register(handle)
                 if ended.poll(max(seconds, 0) * 1000):
