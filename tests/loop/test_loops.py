@@ -32,10 +32,22 @@ WITHOUT_A_MARK = {
 }
 
 
+# A check takes a second, so `make test` has a loop for each cause, and the right ones of most use.
+QUICK = {
+    *{loop.causes[-1]: loop for loop in reversed(loops_in(faulty))}.values(),
+    recipes.accumulation,
+    right.adversaries_with_one_scaler,
+    right.bfloat16_with_no_scaler,
+    right.scheduler_that_moves_in_a_skipped_step_too,
+    right.statistics_of_the_gradients,
+    right.weights_that_are_normalised_after_each_step,
+}
+long = pytest.mark.long
+
+
 def each(loops):
-    marks = {right.compiled: pytest.mark.long}  # it imports the compiler
-    cases = [pytest.param(loop, id=loop.__name__, marks=marks.get(loop, ())) for loop in loops]
-    return pytest.mark.parametrize("loop", cases)
+    cases = (pytest.param(f, id=f.__name__, marks=() if f in QUICK else long) for f in loops)
+    return pytest.mark.parametrize("loop", list(cases))
 
 
 @each(loops_in(recipes) + loops_in(right))
@@ -70,6 +82,7 @@ def test_every_cause_has_a_faulty_loop_and_a_row_in_the_manual():
     assert [cause for cause in faults.CAUSES if f"| `{cause}` |" not in page] == []
 
 
+@long
 @pytest.mark.parametrize(
     ("loop", "number", "tensor"),
     [
@@ -94,6 +107,7 @@ def endless():
             train(*parts)
 
 
+@long
 def test_an_endless_loop_is_stopped_although_it_swallows_exceptions():
     report = check_loop(endless, steps=4)
     assert report
@@ -107,7 +121,7 @@ def test_without_a_number_of_steps_a_script_must_end_but_a_function_need_not(mon
     assert (report.exit_status, "had not ended after 4 steps" in report.verdict) == (2, True)
 
 
-@pytest.mark.long
+@long
 def test_a_slow_script_is_stopped_by_the_clock(monkeypatch):
     monkeypatch.setattr(check, "_MOST_SECONDS", 0.2)
     assert "had not ended" in check.apply_laws(Loop("", endless, is_script=True), print).verdict
@@ -130,8 +144,8 @@ def averaging(move, *, at_each_batch):
     ("move", "at_each_batch"),
     [
         (lambda old, new: old[0].mul_(0.9).add_(new[0].data, alpha=0.1), True),
-        (lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False),
-        (lambda old, new: torch._foreach_lerp_(old, new, 0.1), False),
+        pytest.param(lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False, marks=long),
+        pytest.param(lambda old, new: torch._foreach_lerp_(old, new, 0.1), False, marks=long),
     ],
 )
 def test_a_moving_average_that_moves_too_often_is_named(move, at_each_batch):
@@ -142,6 +156,7 @@ def test_a_moving_average_that_moves_too_often_is_named(move, at_each_batch):
     assert (f"{named} at each accumulated batch" in report.text()) == at_each_batch
 
 
+@long
 def test_allowing_a_finding_hides_no_other():
     loop, causes = faulty.clamps_scaled_gradients, faulty.clamps_scaled_gradients.causes
     assert [fault.cause for fault in check_loop(loop, allow=causes[:1]).faults] == causes[1:]
@@ -168,6 +183,7 @@ def test_a_cause_that_does_not_exist_cannot_be_allowed():
         check_loop(recipes.typical, allow=["clipping"])
 
 
+@long
 def test_the_verdict_names_what_was_not_tried():
     assert "trained without the scaler: " in check_loop(right.second_optimizer_in_float32).verdict
     assert (
@@ -250,13 +266,29 @@ def times(factor, count):
         (scales_by_hand, "in a way of its own"),
         (lambda: train(*setup(), batches(2)), "too few steps: 2"),
         (lambda: train(*setup(lr=0)), "no weight ever moves"),
-        (lambda: train(*setup(), times(torch.nan, 4)), "every step overflows even in float32"),
-        (lambda: train(*setup()[:2], python_ref.GradScaler("cpu", hysteresis=7)), "hysteresis"),
-        (raises_on_an_overflow, "(in the run with an overflow injected at step 2)"),
-        (stops_at_an_overflow, "none moves a weight after the injected overflow"),
-        (lambda: train(*setup(kind=torch.optim.SGD, lr=1e30)), "only one moves a weight"),
-        (drops_the_scaled_loss, "injected at step 2 reached no optimizer"),
-        (keeps_a_layer_in_float16, "gradients pass through float16"),
+        pytest.param(
+            lambda: train(*setup(), times(torch.nan, 4)),
+            "every step overflows even in float32",
+            marks=long,
+        ),
+        pytest.param(
+            lambda: train(*setup()[:2], python_ref.GradScaler("cpu", hysteresis=7)),
+            "hysteresis",
+            marks=long,
+        ),
+        pytest.param(
+            raises_on_an_overflow, "(in the run with an overflow injected at step 2)", marks=long
+        ),
+        pytest.param(
+            stops_at_an_overflow, "none moves a weight after the injected overflow", marks=long
+        ),
+        pytest.param(
+            lambda: train(*setup(kind=torch.optim.SGD, lr=1e30)),
+            "only one moves a weight",
+            marks=long,
+        ),
+        pytest.param(drops_the_scaled_loss, "injected at step 2 reached no optimizer", marks=long),
+        pytest.param(keeps_a_layer_in_float16, "gradients pass through float16", marks=long),
         (has_its_own_randomness, "not repeatable"),
     ],
 )
@@ -291,7 +323,7 @@ def test_the_callers_files_and_objects_stay_as_they_are(tmp_path):
     assert (torch.get_rng_state().equal(state), dict(vars(torch.nn.Module))) == (True, calls)
 
 
-@pytest.mark.long
+@long
 def test_where_there_is_a_gpu_the_function_is_sent_to_a_new_process(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(os, "fork", None)

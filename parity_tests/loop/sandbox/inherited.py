@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
-from parity_tests.loop.sandbox.kernel import libc
+from parity_tests.loop.sandbox.kernel import file_in_memory, libc
 
 _MAP_FIXED = 0x10
 _RIGHTS = {"r": mmap.PROT_READ, "w": mmap.PROT_WRITE, "x": mmap.PROT_EXEC}
@@ -79,7 +79,7 @@ def _reopen(descriptor: int, status: os.stat_result, copies: dict[_Identity, int
     try:
         if not status.st_nlink and flags & os.O_ACCMODE:
             if (identity := (status.st_dev, status.st_ino)) not in copies:
-                copy = copies[identity] = os.memfd_create("copy")
+                copy = copies[identity] = file_in_memory()
                 with open(path, "rb") as source:
                     while os.sendfile(copy, source.fileno(), None, 1 << 30):
                         pass
@@ -118,7 +118,7 @@ def _remap(line: str, copies: dict[_Identity, int]) -> None:
     elif path.startswith("/dev/") and os.path.exists(path):
         return  # it is a device's memory
     else:
-        backing, offset = os.memfd_create("copy"), 0
+        backing, offset = file_in_memory(), 0
         os.ftruncate(backing, end - start)
         done = 0
         with suppress(OSError):  # a mapping may reach beyond the end of its file

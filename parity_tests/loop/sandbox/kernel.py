@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import struct
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,6 +11,7 @@ MACHINES = ("x86_64", "aarch64")
 
 _SET_DUMPABLE, _SET_SECCOMP, _SET_NO_NEW_PRIVS, _SET_PTRACER = 4, 22, 38, 0x59616D61
 _PIDFD_OPEN, _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 434, 444, 445, 446
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
 
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -36,8 +38,15 @@ def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
+# conda builds its Python for an old C library, so its `os` lacks the next two.
+
+
+def file_in_memory() -> int:
+    return libc("syscall", _MEMFD_CREATE[platform.machine()], b"copy", 1)  # it closes on exec
+
+
 def handle_of(pid: int) -> int:
-    """Returns a descriptor that is readable once the process ends. conda's `os` lacks this."""
+    """Returns a descriptor that is readable once the process ends."""
     return libc("syscall", _PIDFD_OPEN, pid, 0)
 
 
