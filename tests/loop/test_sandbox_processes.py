@@ -19,12 +19,13 @@ import pytest
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.loop.sandbox import Sandbox, kernel, table
+from parity_tests.loop.sandbox.kernel import handle_of
 from tests.support import ROOT
 
 
 def has_ended(pid):
     try:
-        handle = os.pidfd_open(pid)
+        handle = handle_of(pid)
     except ProcessLookupError:
         return True
     with os.fdopen(handle) as ended:
@@ -166,7 +167,7 @@ def test_a_run_signals_only_its_own(confined):
         own.terminate()
         subprocess.run(f"kill {users.pid}; kill -s TERM -- -{users.pid}", shell=True, check=False)
         with pytest.raises(PermissionError):
-            signal.pidfd_send_signal(os.pidfd_open(users.pid), signal.SIGTERM)
+            signal.pidfd_send_signal(handle_of(users.pid), signal.SIGTERM)
         return own.wait()
 
     with subprocess.Popen(["sleep", "600"], start_new_session=True) as users:
