@@ -38,8 +38,8 @@ def loop(
     """Check the mixed precision of a training script as it is. It needs no GPU."""
     name, *arguments = program
     is_function = is_a_function(name)
-    if name == "-m":
-        name = arguments.pop(0) if arguments else ""
+    if name.startswith("-m"):
+        name = name.removeprefix("-m") or (arguments.pop(0) if arguments else "")
         start = subject.module(name, arguments)
     elif is_function and arguments:
         raise CouldNotRun(f"MODULE:FUNCTION takes no arguments, so leave out {arguments[0]}.")

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+FLAGS_WITH_A_VALUE = {"--steps", "--ranks", "--allow", "--timeout", "--junit", "--json", "--html"}
+
 
 def with_the_script_set_apart(arguments: Sequence[str]) -> list[str]:
     """Returns the command line with `--` before the script, so that all after it is left alone."""
     if arguments and arguments[0] == "loop":
         for index, word in enumerate(arguments[1:], 1):
-            before = arguments[index - 1]
-            is_a_value = before.startswith("--") and "=" not in before and before != "--help"
+            is_a_value = arguments[index - 1] in FLAGS_WITH_A_VALUE
             if word == "--":
                 break
-            if word == "-m" or not (is_a_value or word.startswith("-") or is_a_function(word)):
+            if word.startswith("-m") or not (
+                is_a_value or word.startswith("-") or is_a_function(word)
+            ):
                 return [*arguments[:index], "--", *arguments[index:]]
     return list(arguments)
 

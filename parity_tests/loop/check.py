@@ -1,5 +1,6 @@
 """This runs a loop as written and then under each law, and makes the report."""
 
+import itertools
 import time
 from collections.abc import Iterator
 from functools import cache, partial
@@ -29,7 +30,7 @@ def apply_laws(loop: Loop, progress: Progress) -> LoopReport:
     import torch._dynamo  # noqa: F401  # every optimizer needs it, so it is imported before the forks
 
     with Sandbox() as sandbox:
-        check = _Check(loop, cache(partial(record, sandbox, loop, progress)))
+        check = _Check(loop, cache(partial(record, sandbox, loop, progress, itertools.count(1))))
         try:
             check.apply_laws()
         except NotShown as why:
@@ -44,7 +45,14 @@ class _Check:
         self._loop, self._record = loop, run
         self._process = 0  # the one that is being judged, among those that train
         seconds = None if loop.steps else _MOST_SECONDS
-        self._written = run(Conditions(loop.steps or _MOST_STEPS, seconds=seconds))
+        conditions = Conditions(loop.steps or _MOST_STEPS, seconds=seconds)
+        self._written = run(conditions)
+        if self._written[0].ranks == 1 and self._written[0].on_stand_in and not loop.ranks:
+            # A script that starts a rank for each GPU shows its faults only with two.
+            on_two = run(conditions._replace(cards=2))
+            is_usable = all(not each.error or each.error.is_between_ranks for each in on_two)
+            if is_usable and on_two[0].ranks > 1 and len(on_two[0].steps) >= _FEWEST_STEPS:
+                self._written = on_two
         steps = max(len(each.steps) for each in self._written)
         self._is_endless = not loop.steps and any(each.was_stopped for each in self._written)
         self._steps = loop.steps or _MOST_STEPS
@@ -73,7 +81,8 @@ class _Check:
             self._require_enough(first)
 
     def _run_all(self, conditions: Conditions) -> list[Recording]:
-        return self._record(conditions._replace(has_scaler=self.report.has_scaler))
+        cards = self._written[0].conditions.cards
+        return self._record(conditions._replace(has_scaler=self.report.has_scaler, cards=cards))
 
     def _run(self, conditions: Conditions) -> Recording:
         recordings = self._run_all(conditions)
@@ -182,12 +191,15 @@ class _Check:
             )
         if written.was_stopped:
             tried.append(f"stopped after step {min(len(steps), self._steps)}")
+        if written.ranks == 1:
+            tried.append("only one rank ran, so --ranks 2 may show more")
         if not written.dtypes:
             if self._loop.is_script:
                 raise NotShown(_NO_MIXED_PRECISION)
             tried.append("nothing ran in 16 bits")
         inspected = frozenset().union(*(step.inspected for step in steps))
-        unscaled = sorted(set().union(*(step.moved for step in steps)) - inspected)
+        direct = (direct.weights for step in steps for direct in step.direct_steps)
+        unscaled = sorted(set().union(*(step.moved for step in steps), *direct) - inspected)
         if unscaled and written.has_scaled:
             tried.append(f"trained without the scaler: {written.some(unscaled)}")
 
@@ -205,6 +217,7 @@ def _require_steps(recording: Recording) -> None:
         raise NotShown(
             "the loop never takes a step: no backward pass is followed by the step of a torch "
             "optimizer, and by update() if there is a scaler. Give it arguments that make it train."
+            + recording.output
         )
     if not recording.has_scaled and not recording.dtypes and not recording.conditions.scale:
         raise NotShown(_NO_MIXED_PRECISION)

@@ -2,6 +2,7 @@
 
 import base64
 import pickle
+import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,4 +17,5 @@ def main(channel: Channel) -> None:
         progress = partial(channel.report, kind="progress")
         return msgspec.to_builtins(apply_laws(pickle.loads(base64.b64decode(loop)), progress))
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     channel.serve_calls(SimpleNamespace(check=check))

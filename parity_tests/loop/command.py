@@ -15,5 +15,9 @@ from parity_tests.processes.job import start_job
 def check_in_a_child(loop: Loop) -> LoopReport:
     with start_job(loop.name, launches.child("loop.child")) as job:
         job.ask("check", base64.b64encode(pickle.dumps(loop)).decode())
-        fields = job.receive(on_progress=logging.getLogger("amp-parity").info)
+        try:
+            fields = job.receive(on_progress=logging.getLogger("amp-parity").info)
+        except KeyboardInterrupt:
+            job.interrupt()  # so that it deletes what the run has written
+            raise
     return msgspec.convert(fields, LoopReport)

@@ -50,9 +50,9 @@ CAUSES = {
     ),
     "update-comes-too-early": (
         SCALE,
-        "update() may change the scale and forgets what was unscaled, so the next optimizer's "
-        "gradients are divided wrongly. Call scaler.step() for every optimizer, and then update() "
-        "once.",
+        "update() may change the scale, and gradients from before it are then divided wrongly. "
+        "Call scaler.step() for every optimizer that has gradients, and then update() once. Give "
+        "an optimizer that steps less often a scaler of its own.",
     ),
     "update-is-skipped": (
         OVERFLOW,

@@ -19,14 +19,17 @@ class Overflow(NamedTuple):
     step: int
     losses: int  # so many are scaled in that step; a loop that tries again gets clean ones
     without_nan: bool = False  # backward makes NaN of most infs, and some loops look only for NaN
-    in_forward: bool = False  # a model's output turns NaN, so that the loop sees it in the loss
+    in_forward: bool = False  # a model's output is spoilt, so that the loop sees it in the loss
     rank: int | None = None  # None is every rank
+    lasts: bool = False  # every later step overflows too
 
     def __str__(self) -> str:
-        what = "a NaN loss" if self.in_forward else "an overflow"
-        what += " without NaN" if self.without_nan else ""
+        what = "an overflow without NaN" if self.without_nan else "an overflow"
+        if self.in_forward:
+            what = "an infinite output" if self.without_nan else "a NaN loss"
         where = "" if self.rank is None else f" on rank {self.rank} alone"
-        return f"{what} injected at step {self.step}{where}"
+        when = f"from step {self.step} on" if self.lasts else f"at step {self.step}"
+        return f"{what} injected {when}{where}"
 
 
 class Conditions(NamedTuple):
@@ -40,6 +43,7 @@ class Conditions(NamedTuple):
     finds_averages: bool = False
     measures_by_hand: bool = False
     has_scaler: bool = False  # this is known to come, so the steps before it do not count
+    cards: int = 1  # the stand-in has at least so many
     seconds: float | None = None  # it is stopped once it has been stepping for so long
     is_repeat: bool = False  # runs are remembered by their conditions, so this asks for a new one
 
@@ -80,6 +84,7 @@ class DirectStep(NamedTuple):
 
     line: Line
     weights: frozenset[int]
+    is_plain: bool  # its gradients are finite, and come from a loss that was never scaled
 
 
 class Update(NamedTuple):
@@ -164,6 +169,10 @@ class RecordedStep:
         return frozenset().union(*(inspection.weights for inspection in self.inspections))
 
     @property
+    def bypasses(self) -> list[DirectStep]:
+        return [direct for direct in self.direct_steps if not direct.is_plain]
+
+    @property
     def held(self) -> set[int]:
         """These are the weights that an injected overflow must keep as they are."""
         reached = (i for i in self.inspections if i.overflow or i.reached)
@@ -187,7 +196,7 @@ class Recording:
     steps: list[RecordedStep] = field(default_factory=list)
     names: dict[int, str] = field(default_factory=dict)
     rank: int = 0
-    ranks: int = 1
+    ranks: int = 0  # 0 if it has no process group
     has_losses: bool = False
     has_scaled: bool = False
     has_disabled_scaler: bool = False
@@ -195,6 +204,8 @@ class Recording:
     on_stand_in: bool = False
     dtypes: set[str] = field(default_factory=set)  # the 16-bit ones that gradients pass through
     clears_cache_by_hand: bool = False
+    scalers: dict[int, Line] = field(default_factory=dict)  # where each was made
+    unscaled_float16: Event | None = None  # a plain step whose gradients passed through float16
     skipped_update: Event | None = None
     refused_on_cuda: Event | None = None
     spoilt_buffers: list[tuple[int, str]] = field(default_factory=list)  # since which step
@@ -204,6 +215,7 @@ class Recording:
     has_ended: bool = False
     place: Place = field(default_factory=Place)
     error: Failure | None = None
+    output: str = ""  # how the run's output ends, if it took no step
 
     @property
     def injected(self) -> list[RecordedStep]:

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from textwrap import fill, indent
 
 import msgspec
@@ -31,7 +32,8 @@ class Fault(msgspec.Struct, frozen=True):
         if not self.line:
             return ""
         file, _, number = self.line.rpartition(":")
-        return f"{self.line}\n    {linecache.getline(file, int(number)).strip()}".rstrip()
+        shown = self.line.removeprefix(f"{Path.cwd()}/")
+        return f"{shown}\n    {linecache.getline(file, int(number)).strip()}".rstrip()
 
 
 class Point(msgspec.Struct, frozen=True):

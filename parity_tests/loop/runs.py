@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,11 +23,11 @@ _TAIL = 3000
 
 
 def record(
-    sandbox: Sandbox, loop: Loop, progress: Progress, conditions: Conditions
+    sandbox: Sandbox, loop: Loop, progress: Progress, numbers: Iterator[int], conditions: Conditions
 ) -> list[Recording]:
     """Returns a recording for each process that trained, in the order of their ranks."""
-    progress(f"Running {conditions}")
-    with TemporaryDirectory(prefix="amp-parity-") as folder:
+    progress(f"Run {next(numbers)}: {conditions}")
+    with TemporaryDirectory(dir=sandbox.folder) as folder:
         mailbox = Path(folder)
         with sandbox.start(partial(launch, loop, conditions, mailbox), mailbox) as confined:
             run = _Following(confined, mailbox, conditions)
@@ -34,6 +35,7 @@ def record(
             refusals = confined.refusals()
         recordings = run.trainers or run.recordings[:1] or [Recording(conditions)]
         for recording in recordings:
+            recording.output = "" if recording.steps else describe_tail(_tail(mailbox))
             if error := recording.error or failure:
                 if recording.has_ended and not recording.error:  # another process has failed
                     error = error._replace(line=None)

@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,7 +42,8 @@ class Loop:
 def script(file: str, arguments: Sequence[str]) -> Start:
     if not Path(file).is_file():
         raise CouldNotRun(
-            f"There is no file {file}. Name a script, a module with -m, or MODULE:FUNCTION."
+            f"There is no file {file}. Name a script, a module with -m, or MODULE:FUNCTION. Leave "
+            "out python, and give --ranks in the place of torchrun."
         )
     return partial(_run_script, file, arguments)
 
@@ -80,6 +82,7 @@ def _as_a_program(*argv: str) -> Iterator[None]:
     except SystemExit as leaving:
         if leaving.code:
             raise
+    threading._shutdown()  # type: ignore[attr-defined]  # as Python does, this waits for its threads
 
 
 def _call_named(target: str) -> object:

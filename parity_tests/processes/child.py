@@ -95,6 +95,12 @@ class Child:
                 due -= 1
                 yield answer
 
+    def interrupt(self) -> None:
+        """Gives it a few seconds to clean up and end."""
+        self._process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)
+
     def kill(self) -> None:
         """Any thread may call this. One that waits for an answer then sees the child die."""
         if not self._ended:

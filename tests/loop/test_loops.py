@@ -7,6 +7,7 @@ import os
 import sys
 import time
 
+import numpy
 import pytest
 import torch
 
@@ -27,6 +28,7 @@ WITHOUT_A_MARK = {
     faulty.counts_a_skip_in_the_optimizer_state,
     faulty.pins_the_scale_in_a_subclass,
     faulty.takes_away_the_backoff,
+    faulty.resumes_without_the_scaler,
     faulty.loads_the_same_state_each_epoch,
     faulty.overflows_in_front_of_batch_norm,
 }
@@ -64,9 +66,7 @@ def test_a_faulty_loop_fails_for_its_cause_and_at_its_line(loop):
     assert (bool(report), report.exit_status) == (False, 1)
     assert not report.not_shown or "(in the run as written)" in report.not_shown
     for fault in report.faults:
-        if fault.cause == "scaler-is-made-anew":
-            assert "scaler.scale(" in source_of(fault)
-        elif fault.cause not in ("overflow-lingers", "buffer-is-not-finite"):
+        if fault.cause not in ("overflow-lingers", "buffer-is-not-finite"):
             assert (fault.cause in source_of(fault)) == (loop not in WITHOUT_A_MARK)
 
 
@@ -145,6 +145,7 @@ def averaging(move, *, at_each_batch):
     [
         (lambda old, new: old[0].mul_(0.9).add_(new[0].data, alpha=0.1), True),
         pytest.param(lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False, marks=long),
+        pytest.param(lambda old, new: old[0].sub_(0.1 * (old[0] - new[0])), False, marks=long),
         pytest.param(lambda old, new: torch._foreach_lerp_(old, new, 0.1), False, marks=long),
     ],
 )
@@ -227,7 +228,7 @@ def drops_the_scaled_loss():
 
 def keeps_a_layer_in_float16():
     model, optimizer, scaler = setup()
-    factor = torch.full((8, 8), 1e-3, dtype=torch.float16)
+    factor = torch.from_numpy(numpy.full((8, 8), 1e-3, "float16"))
     model[1].forward = lambda x: torch.zeros_like(factor).copy_(x) * factor
     train(model, optimizer, scaler)
 

@@ -1,5 +1,6 @@
 """`amp-parity loop`, its example, and loops on frameworks."""
 
+import inspect
 import json
 import shutil
 import sys
@@ -7,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from parity_tests.cli.scripts import with_the_script_set_apart
+from parity_tests.cli.loop import loop as command
+from parity_tests.cli.scripts import FLAGS_WITH_A_VALUE, with_the_script_set_apart
 from tests.support import ROOT, amp_parity, processes_marked, run
 
 EXAMPLE = ROOT / "examples/training_loop"
@@ -56,12 +58,19 @@ def test_a_malformed_name_is_refused(tmp_path, arguments, words):
         ("loop --steps 5 a.py --steps 7 --help", "loop --steps 5 -- a.py --steps 7 --help"),
         ("loop --json=r.json -m a --json b", "loop --json=r.json -- -m a --json b"),
         ("loop a:f --json r.json", "loop a:f --json r.json"),
+        ("loop --amp a.py --json b", "loop --amp -- a.py --json b"),
+        ("loop -ma --json b", "loop -- -ma --json b"),
         ("loop -- a.py -- b", "loop -- a.py -- b"),
         ("compare a b --json c", "compare a b --json c"),
     ],
 )
 def test_all_that_follows_the_script_is_the_scripts(given, read):
     assert with_the_script_set_apart(given.split()) == read.split()
+
+
+def test_every_flag_is_known_to_take_a_value():
+    flags = {f"--{name}" for name in inspect.signature(command).parameters if name != "program"}
+    assert flags == FLAGS_WITH_A_VALUE
 
 
 @long

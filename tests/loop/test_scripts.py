@@ -1,7 +1,9 @@
 """Whole scripts with the idioms of real ones, checked as they are."""
 
 import json
+import os
 import shutil
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +12,7 @@ import pytest
 from parity_tests import CouldNotRun
 from parity_tests.loop import subject
 from parity_tests.loop.check import apply_laws
-from tests.support import ROOT, amp_parity, edit
+from tests.support import AMP_PARITY, ROOT, amp_parity, edit, eventually
 
 SCRIPTS = ROOT / "tests/loop/scripts"
 EXAMPLE = ROOT / "examples/training_script/train.py"
@@ -52,6 +54,27 @@ def test_a_cuda_script_passes_and_changes_no_file(script, tmp_path):
 
 
 @long
+def test_a_thread_that_the_script_leaves_running_is_waited_for(script):
+    script.write_text(
+        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from tests.loop.loops.faulty import clips_scaled_gradients\n"
+        "ThreadPoolExecutor().submit(clips_scaled_gradients)"
+    )
+    assert [fault.cause for fault in check(script).faults] == ["scaled-gradients-are-changed"]
+
+
+@long
+def test_an_interrupted_check_leaves_nothing_in_the_temporary_folder(script, tmp_path):
+    script.write_text("import time; open('large', 'w').close(); time.sleep(600)")
+    (temporary := tmp_path / "temporary").mkdir()
+    environment = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen([*AMP_PARITY, "loop", script], env=environment) as runner:
+        eventually(lambda: list(temporary.rglob("large")))
+        runner.terminate()
+    assert (runner.returncode, list(temporary.glob("amp-*"))) == (2, [])
+
+
+@long
 def test_in_bfloat16_it_gets_a_verdict_too(script):
     assert (
         check(script, "--dtype", "bfloat16").headline().startswith("PASSED: train.py trains in b")
@@ -66,7 +89,7 @@ def test_the_command_names_the_line_and_writes_every_report(script, tmp_path):
     theirs = ["--steps", 4, "--json", "config.json"]
     result = amp_parity("loop", *flags, "train.py", *theirs, cwd=script.parent)
     assert result.returncode == 1, result.stderr
-    assert ("Running as written" in result.stderr, "PASSED" in result.stdout) == (True, False)
+    assert ("Run 1: as written" in result.stderr, "PASSED" in result.stdout) == (True, False)
     report = json.loads((script.parent / "r.json").read_text())
     assert [fault["line"] for fault in report["faults"]] == [line_with(script, "# clips")]
     assert [point["step"] for point in report["history"]] == [1, 2, 3, 4, 5]
@@ -124,15 +147,25 @@ def test_ranks_that_stay_together_pass(way):
         pytest.param("drops-alone", {"ranks": 2}, "ranks-hang", ["# rank 0 waits"], marks=long),
         pytest.param("drops-alone", {"ranks": 2, "steps": 3}, "ranks-hang", [], marks=long),
         pytest.param("waits-alone", {"ranks": 2}, "ranks-hang", ["0 waits", "1 waits"], marks=long),
+        pytest.param("inf-alone", {"ranks": 2}, "ranks-hang", ["# rank 0 waits"], marks=long),
+        pytest.param("bfloat16-steps-alone", {"ranks": 2}, "ranks-part", ["# steps"], marks=long),
         pytest.param("looks-before-it-sums", {}, "ranks-part", ["# looks"], marks=long),
     ],
-    ids=["part", "drop", "drop before the stop", "deadlock", "spawned by the script"],
+    ids=[
+        "part",
+        "drop",
+        "drop before the stop",
+        "deadlock",
+        "inf",
+        "step",
+        "spawned by the script",
+    ],
 )
 def test_ranks_that_do_not_fail_with_the_place_of_each(way, options, cause, marks):
     report = check(file := SCRIPTS / "ranks.py", way, **options)
     assert [fault.cause for fault in report.faults] == [cause], report.text()
     for mark in marks:
-        assert line_with(file, mark) in report.text()
+        assert line_with(file, mark) in f"{report.faults[0].line} {report.faults[0].seen}"
 
 
 @long

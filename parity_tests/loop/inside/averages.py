@@ -12,7 +12,7 @@ from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.inside.weights import Weights
 from parity_tests.loop.recording import Line
 
-_SCALING, _BLENDING = {"mul", "rmul"}, {"add", "iadd", "lerp"}
+_SCALING, _BLENDING = {"mul", "rmul"}, {"add", "iadd", "lerp", "sub", "isub"}
 
 
 class Averages(TorchFunctionMode):
@@ -45,12 +45,20 @@ class Averages(TorchFunctionMode):
         if name in _SCALING:
             if isinstance(result, torch.Tensor) and (weight := self._source(first)) is not None:
                 self._multiples[result] = weight
+        elif name.endswith("sub") and not self._is_a_multiple(second):
+            # A difference from a weight is no average yet, but one may be moved by a part of it.
+            sources = {self._source(first), self._source(second)} - {None}
+            if isinstance(result, torch.Tensor) and result is not first and len(sources) == 1:
+                self._multiples[result] = sources.pop()
         elif isinstance(second, torch.Tensor) and first.shape == second.shape:
             weight = self._source(second)
             if weight is None and result is not first:
                 first, weight = second, self._source(first)
             if weight is not None and not self._is_part_of_the_update(first, weight):
                 self._moves[users_line(), weight] += 1
+
+    def _is_a_multiple(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor) and value in self._multiples
 
     def _source(self, tensor: Any) -> int | None:
         if not isinstance(tensor, torch.Tensor):

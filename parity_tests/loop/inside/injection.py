@@ -18,6 +18,7 @@ class Injection:
         self._is_spoiling = False  # the present backward pass comes from a spoilt loss
         self._hooked: set[int] = set()
         self._before = weights.with_state()
+        self._earlier: list[Slot] = []  # these had changed before a plain step
         self._at_next_forward: list[Slot] | None = None
 
     def spoil(self, losses: list[torch.Tensor]) -> None:
@@ -31,12 +32,20 @@ class Injection:
             if tensor.requires_grad and weight not in self._hooked:
                 self._hooked.add(weight)
                 self._hooks.enter_context(tensor.register_hook(partial(self._at_weight, weight)))
+                _put_the_last_hook_first(tensor)
 
     def before_backward(self) -> None:
         self._is_spoiling = False
 
     def after_step_or_update(self) -> None:
         self._step.changed, self._at_next_forward = self._changed(), None
+
+    def before_a_plain_step(self) -> None:
+        self._earlier = self._changed()
+
+    def after_a_plain_step(self) -> None:
+        """It has gradients of its own, so what it changes is no trace of the overflow."""
+        self._before = self._weights.with_state()
 
     def before_forward(self) -> None:
         if self._at_next_forward is None:
@@ -52,7 +61,8 @@ class Injection:
     def _changed(self) -> list[Slot]:
         """New state does not count: a fused optimizer makes some even for a step it skips."""
         now = self._weights.with_state()
-        return [key[1] for key, before in self._before.items() if now.get(key) != before]
+        changed = [key[1] for key, before in self._before.items() if now.get(key) != before]
+        return self._earlier + changed
 
     def _at_loss(self, gradient: torch.Tensor) -> torch.Tensor:
         self._step.is_injected = self._is_spoiling = True
@@ -64,3 +74,10 @@ class Injection:
         if gradient is None or gradient.is_sparse or not self._overflow.without_nan:
             return gradient
         return gradient.nan_to_num(math.inf, math.inf, math.inf)
+
+
+def _put_the_last_hook_first(tensor: torch.Tensor) -> None:
+    """The loop's own hooks must get the overflow as a real one would reach them."""
+    hooks = tensor._backward_hooks or {}
+    for key in list(hooks)[:-1]:
+        hooks[key] = hooks.pop(key)

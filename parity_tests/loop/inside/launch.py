@@ -31,7 +31,7 @@ class _Settings(NamedTuple):
 
 def launch(loop: Loop, conditions: Conditions, mailbox: Path) -> int:
     """Returns the exit status."""
-    settings = _Settings(conditions, mailbox, _stand_ins(loop.ranks or 1))
+    settings = _Settings(conditions, mailbox, _stand_ins(max(loop.ranks or 1, conditions.cards)))
     (file := mailbox / "settings").write_bytes(pickle.dumps(settings))
     startup = str(Path(__file__).with_name("startup"))
     os.environ |= {

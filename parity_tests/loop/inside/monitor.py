@@ -16,6 +16,7 @@ class Monitor(TorchFunctionMode):
         self.changes: list[Change] = []
         self._weight: torch.Tensor | None = None
         self._scale: float | None = None
+        self._undo = 1.0  # dividing by this undoes a division by the scale
         self._last, self._is_finite = b"", True
 
     def start(self, weight: torch.Tensor, scale: float) -> None:
@@ -31,14 +32,16 @@ class Monitor(TorchFunctionMode):
     def resume(self, weight: torch.Tensor, scale: float | None) -> None:
         """The scale is None once the gradient has been unscaled."""
         self._scale = scale
+        self._undo = 1 / scale if scale else self._undo
         self._last = self._digest(weight)
         self._weight = weight
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if self._weight is not None and (now := self._digest(self._weight)) != self._last:
+            is_divided = not self._scale and self._last == self._digest(self._weight, self._undo)
             self._last = now
-            stage = "scaled" if self._scale else "unscaled"
+            stage = "unscaled" if is_divided else "scaled"
             kind = "backward" if getattr(func, "__name__", "") == "backward" else stage
             gradient, was_finite = self._weight.grad, self._is_finite
             self._is_finite = gradient is None or is_finite(gradient)
@@ -47,7 +50,7 @@ class Monitor(TorchFunctionMode):
             self.changes.append(Change(kind, users_line(), now))
         return result
 
-    def _digest(self, weight: torch.Tensor) -> bytes:
+    def _digest(self, weight: torch.Tensor, divisor: float | None = None) -> bytes:
         if weight.grad is None or not plain(weight.grad).any():
             return b""
-        return digest(plain(weight.grad) / (self._scale or 1))
+        return digest(plain(weight.grad) / (divisor or self._scale or 1))

@@ -51,7 +51,7 @@ class Passes:
     def _spoilt_if_asked(self, output: Any) -> Any:
         overflow = self._steps.overflow
         is_asked = overflow and overflow.in_forward and overflow.step == self._steps.coming
-        if not is_asked or self._has_spoilt_one:
+        if not overflow or not is_asked or self._has_spoilt_one:
             return output
-        self._has_spoilt_one = True
-        return tree_map_only(torch.Tensor, lambda t: t * math.nan if t.grad_fn else t, output)
+        self._has_spoilt_one, bad = True, math.inf if overflow.without_nan else math.nan
+        return tree_map_only(torch.Tensor, lambda t: t + bad if t.grad_fn else t, output)

@@ -53,32 +53,6 @@ def _seed() -> None:
     wrap(torch, "seed", lambda original: torch.manual_seed(entropy(32)).initial_seed())
 
 
-def keep_float32() -> None:
-    """Takes 16-bit floats out of the loop, since what underflows in them does depend on the scale.
-
-    Regions cast to float32 and are not disabled, so that they still accept float16 data.
-    """
-    asked = {device: torch.get_autocast_dtype(device) for device in _DEVICES}
-
-    def set_dtype(original: Callable[..., None], device: str, dtype: torch.dtype) -> None:
-        asked[device] = dtype
-        original(device, torch.float32)
-
-    def get_dtype(original: Callable[..., torch.dtype], device_type: str) -> torch.dtype:
-        return asked.get(device_type) or original(device_type)
-
-    def cast(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = original(tensor, *args, **kwargs)
-        if getattr(result, "dtype", None) not in SIXTEEN_BITS or tensor.dtype == result.dtype:
-            return result
-        return tensor.to(result.device, torch.float32, copy=True)
-
-    wrap(torch, "set_autocast_dtype", set_dtype)
-    wrap(torch, "get_autocast_dtype", get_dtype)
-    for name in ("half", "bfloat16", "to", "type", "type_as"):
-        wrap(torch.Tensor, name, cast)
-
-
 def is_in_a_region() -> bool:
     return any(map(torch.is_autocast_enabled, _DEVICES))
 

@@ -11,8 +11,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as before_eve
 from torch.overrides import _push_mode
 from torch.utils._pytree import tree_leaves
 
+from parity_tests.loop.inside.float32 import keep_float32
+from parity_tests.loop.inside.gradients import Origins
 from parity_tests.loop.inside.passes import Passes
-from parity_tests.loop.inside.patches import SIXTEEN_BITS, is_in_backward, keep_float32
+from parity_tests.loop.inside.patches import SIXTEEN_BITS, is_in_backward
 from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.inside.regions import Regions
 from parity_tests.loop.inside.scalers import Scalers
@@ -27,6 +29,7 @@ class Recorder:
         self._steps, self._conditions, self._weights = steps, steps.conditions, steps.weights
         self._scalers = Scalers(steps.conditions, listener=self)
         self._regions, self._passes = Regions(steps), Passes(steps)
+        self._origins, self._is_in_a_plain_step = Origins(steps.weights), False
         self._inspected: dict[int, Inspection] = {}  # in this step, by the optimizer's id
         self._stale: set[int] = set()  # those of them that a later loss has followed
         self._updates: list[Update] = []  # since the last backward pass
@@ -53,6 +56,8 @@ class Recorder:
             steps.recording.has_scaled, steps.current = True, RecordedStep(0)
         number = self._scalers.number(scaler)
         scale, scaled = scaler.get_scale(), call()
+        steps.recording.scalers[number] = self._scalers.made_at.get(id(scaler))
+        self._origins.scale(_tensors_in(scaled), number)
         self._take_losses(_tensors_in((args, kwargs)), _tensors_in(scaled), number, scale)
         return scaled
 
@@ -63,7 +68,10 @@ class Recorder:
             if not (recording.has_scaled or self._conditions.has_scaler):
                 self._take_losses(outputs, outputs, 0, 1.0)
             elif self._conditions.monitored is not None and steps.current.scalings:
-                self._monitor(self._weights_behind(outputs), steps.current.scalings[-1].scale)
+                self._monitor(
+                    self._weights.behind(graph_of(outputs)), steps.current.scalings[-1].scale
+                )
+            self._origins.backward(outputs)
             if steps.injection:
                 steps.injection.before_backward()
         if steps.current.number <= 1 or not (recording.dtypes or self._conditions.scale):
@@ -79,7 +87,7 @@ class Recorder:
         scale: float,
     ) -> None:
         steps, losses = self._steps, [loss for loss in scaled if loss.requires_grad]
-        weights = self._weights_behind(losses)
+        weights = self._weights.behind(graph_of(losses))
         self._weights.add_unfrozen()
         if steps.take_a_loss(weights):
             self._inspected = {}
@@ -93,10 +101,6 @@ class Recorder:
         steps.probe.look_at_losses(step.number, given, weights)
         if steps.injection:
             steps.injection.spoil(losses)
-
-    def _weights_behind(self, losses: list[torch.Tensor]) -> frozenset[int]:
-        leaves = (node.variable for node in graph_of(losses) if hasattr(node, "variable"))
-        return self._weights.add(filter(self._weights.is_weight, leaves))
 
     def _monitor(self, weights: frozenset[int], scale: float) -> None:
         steps, monitored = self._steps, self._conditions.monitored
@@ -130,6 +134,7 @@ class Recorder:
         by_hand |= scaler.get_backoff_factor() >= 1
         self._updates.append(Update(users_line(), number, before, scaler.get_scale(), by_hand))
         self._steps.current.updates.append(self._updates[-1])
+        self._origins.update(number, self._updates[-1].line)
         self._after_step_or_update()
         return result
 
@@ -141,6 +146,7 @@ class Recorder:
         steps, step, number = self._steps, self._steps.current, self._scalers.number(scaler)
         weights = self._weights.add_optimizer(optimizer)
         step.early_updates += (update.line for update in self._updates if update.scaler == number)
+        step.early_updates += self._origins.inspect(weights)[:1]
         if id(optimizer) not in self._inspected:
             self._note_gradients(weights)
             reached = weights & steps.injection.reached if steps.injection else frozenset()
@@ -173,13 +179,26 @@ class Recorder:
         if not self._scalers.is_inside("step"):
             steps.stop_if_it_never_ends()
             self._note_gradients(weights - steps.current.inspected)
-            steps.current.direct_steps.append(DirectStep(users_line(), weights))
+            self._step_directly(weights)
             self._regions.note_a_step()
+
+    def _step_directly(self, weights: frozenset[int]) -> None:
+        steps, line = self._steps, users_line()
+        is_plain, met_float16 = self._origins.step_directly(weights)
+        steps.current.direct_steps.append(DirectStep(line, weights, is_plain))
+        if met_float16 and not steps.recording.unscaled_float16:
+            steps.recording.unscaled_float16 = Event(max(steps.current.number, 1), line)
+        self._is_in_a_plain_step = is_plain
+        if is_plain and steps.injection:
+            steps.injection.before_a_plain_step()
 
     def _after_optimizer_step(self, optimizer: Any, *_: object) -> None:
         steps = self._steps
         self._weights.note_state(optimizer, is_its_own=True)
         steps.averages.is_paused = False
+        if self._is_in_a_plain_step and steps.injection:
+            steps.injection.after_a_plain_step()
+        self._is_in_a_plain_step = False
         steps.probe.look_at_updates(optimizer, steps.current.number)
         if self._conditions.measures_by_hand and not steps.current.overflowed:
             self._weights.remember()

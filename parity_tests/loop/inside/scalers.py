@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
 
+from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.patching import wrap
-from parity_tests.loop.recording import Conditions
+from parity_tests.loop.recording import Conditions, Line
 from python_ref import GradScaler as ReferenceScaler
 
 _REPORTED = {"scale", "unscale_", "step", "update", "get_scale"}
@@ -19,6 +20,7 @@ class Scalers:
     def __init__(self, conditions: Conditions, listener: Any) -> None:
         """The listener's `on_METHOD` gets the call to make, the scaler, and the arguments."""
         self._conditions, self._listener = conditions, listener
+        self.made_at: dict[int, Line] = {}  # by the scaler's id
         self._patched: set[type] = set()
         self._calls: set[str] = set()
         self._started: dict[int, Any] = {}  # by id, and kept alive so that it stays theirs
@@ -56,6 +58,7 @@ class Scalers:
     def _construct(self, original: Callable[..., None], scaler: Any, *args: Any, **kw: Any) -> None:
         self._patch(type(scaler))  # the loop may have defined a subclass just now
         original(scaler, *args, **kw)
+        self.made_at[id(scaler)] = users_line()
 
     def _patch(self, kind: type[Any]) -> None:
         if kind not in self._patched:

@@ -135,7 +135,8 @@ class Steps:
             self.weights.remember()
         if (overflow := self.overflow) and not overflow.in_forward:
             since = step.number - overflow.step
-            if since == 0 or (self._yet_to_back_off and since < MOST_OVERFLOWS):
+            goes_on = overflow.lasts or (self._yet_to_back_off and since < MOST_OVERFLOWS)
+            if since == 0 or (since > 0 and goes_on):
                 self.injection = Injection(overflow, step, self.weights)
 
     def _stop(self) -> None:

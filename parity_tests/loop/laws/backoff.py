@@ -41,7 +41,8 @@ def _check_that_it_stays(trial: Recording) -> Iterator[Fault]:
             if scaling.scaler not in scales and _takes_over(step, scaling.scaler, first):
                 if scaling.scale not in (scales.get(each) for each in successors):
                     seen = f"{backed_off}, but a new scaler starts over at step {step.number}."
-                    yield fault("scaler-is-made-anew", step.number, seen, line=scaling.line)
+                    line = trial.scalers.get(scaling.scaler) or scaling.line
+                    yield fault("scaler-is-made-anew", step.number, seen, line=line)
                 successors.add(scaling.scaler)
             if scaling.scale > scales.setdefault(scaling.scaler, scaling.scale):
                 seen = f"{backed_off}, but was set to {scaling.scale:g} before step {step.number}."

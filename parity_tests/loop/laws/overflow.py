@@ -18,6 +18,7 @@ from parity_tests.loop.report import Fault
 
 SCALE = 3 * 2.0**14  # an unusual one, so that a scale that is set anew cannot pass for a kept one
 _WATCH = MOST_OVERFLOWS + 4  # steps after the overflow, in a run that does not go to the end
+_GENTLE = 0.999  # a backoff that leaves a usable scale after thousands of overflows
 _ROUNDING = 2.0**-20  # of a weight's largest value: a few units in float32's last place
 
 
@@ -46,9 +47,21 @@ class Overflows:
             yield from self._check_skips(trial)
             if trial.injected:
                 self.trials.append(trial)
+        yield from self._check_every_step(usual[0].number)
         # A loop may stop at a NaN loss on purpose, so only a scaler that is left stuck counts.
         nan = Overflow(usual[0].number, 0, in_forward=True)
         yield from skipped_update(self._run(Conditions(nan.step + 1, SCALE, overflow=nan)))
+
+    def _check_every_step(self, first: int) -> Iterator[Fault]:
+        """A fault may show in only some steps. A loop may well give up in this run."""
+        steps = self._clean.steps
+        overflow = Overflow(first, max(len(step.scalings) for step in steps), lasts=True)
+        trial = self._run(Conditions(len(steps), SCALE, backoff=_GENTLE, overflow=overflow))
+        yield from skipped_update(trial)
+        for step in trial.injected:
+            if step.non_finite or any(i.reached and not i.overflow for i in step.inspections):
+                yield from self._check_a_skip(step, trial)
+                return
 
     def summary(self) -> Iterator[str]:
         numbers = sorted({trial.injected[0].number for trial in self.trials})
@@ -110,7 +123,7 @@ class Overflows:
                 yield fault("overflow-is-hidden", number, seen, tensor=name, line=line)
         changed = [(weight, "") for weight in step.non_finite]
         for tensor in self._traces(trial, step, step.changed)[:1] or changed[:1]:
-            lines = [direct.line for direct in step.direct_steps if tensor[0] in direct.weights]
+            lines = [direct.line for direct in step.bypasses if tensor[0] in direct.weights]
             cause = "step-bypasses-the-scaler" if lines else "skipped-step-changes-weights"
             name, line = trial.name(tensor), next(iter(lines), None)
             yield fault(cause, number, f"{at}, {name} changed.", tensor=name, line=line)
@@ -147,7 +160,7 @@ class Overflows:
 
     def _traces(self, trial: Recording, step: RecordedStep, changed: list[Slot]) -> list[Slot]:
         traces = [tensor for tensor in changed if tensor[0] in step.held]
-        if traces and not step.direct_steps and not step.non_finite:
+        if traces and not step.bypasses and not step.non_finite:
             renormalised = self._renormalised(trial, step)
             self.renormalised |= {trial.name(tensor) for tensor in traces if tensor in renormalised}
             return [tensor for tensor in traces if tensor not in renormalised]

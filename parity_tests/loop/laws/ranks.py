@@ -11,15 +11,17 @@ from parity_tests.loop.report import Fault, LoopReport
 def check(run: RerunAll, clean: list[Recording], report: LoopReport) -> Iterator[Fault]:
     step, rank = steps_by_kind(clean[-1])[0][0], clean[-1].rank
     shared = _shared_weights(clean)
-    for in_forward in (False, True) if clean[-1].has_scaled else (True,):
-        overflow = Overflow(step.number, len(step.scalings), in_forward=in_forward, rank=rank)
+    backward = Overflow(step.number, len(step.scalings), rank=rank)
+    nan, inf = (backward._replace(in_forward=True, without_nan=way) for way in (False, True))
+    for overflow in (backward, nan, inf) if clean[-1].has_scaled else (nan, inf):
         # It goes to the end, where a rank that has dropped a batch leaves the others waiting.
         trial = run(Conditions(clean[0].conditions.steps, SCALE, overflow=overflow))
         yield from _check_weights(trial, shared)
         yield from hang(trial)
-        if not in_forward and (failed := next((each for each in trial if each.error), None)):
+        if overflow is backward and (failed := next((each for each in trial if each.error), None)):
             raise NotShown.of(failed)
-        yield from _check_batches(trial, clean)
+        if shared:
+            yield from _check_batches(trial, clean)
     report.tried.append(
         f"{len(clean)} ranks, of which rank {rank} alone was spoilt at step {step.number}"
     )
@@ -78,14 +80,18 @@ def _check_weights(trial: list[Recording], shared: set[int]) -> Iterator[Fault]:
 
 
 def _check_batches(trial: list[Recording], clean: list[Recording]) -> Iterator[Fault]:
-    """A run that we stop never gets to the hang at its end, but shows the batch that is dropped."""
+    """A rank that leaves out its step or its backward pass gets a further batch into that step."""
     overflow = trial[0].conditions.overflow
     assert overflow
-    steps = [step for each in trial for step in each.steps[overflow.step - 1 : overflow.step]]
-    usual = {
-        each.steps[overflow.step - 1].passes for each in clean if each.steps[overflow.step - 1 :]
-    }
-    if trial[0].was_stopped and len(usual) == 1 and len({step.passes for step in steps}) > 1:
+    at = slice(overflow.step - 1, overflow.step)
+    steps = [step for each in trial for step in each.steps[at]]
+    if len({(step.passes, len(step.scalings)) for each in clean for step in each.steps[at]}) > 1:
+        return
+    if len({len(step.scalings) for step in steps}) > 1:
+        seen = f"With {overflow}, that rank leaves out a step that the others take."
+        line = (steps[0].inspections or steps[0].direct_steps)[0].line
+        yield fault("ranks-part", overflow.step, seen, line=line)
+    elif trial[0].was_stopped and len({step.passes for step in steps}) > 1:  # so it met no end
         seen = (
             f"With {overflow}, that rank drops a batch and the others do not. From then on it is a "
             "batch ahead, so they wait for it where its data ends."

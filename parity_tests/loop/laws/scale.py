@@ -110,7 +110,7 @@ def _cause(
     else:
         change = None
     step = high.steps[:number][-1]
-    bypasses = [d for d in step.direct_steps if weight in d.weights - step.inspected]
+    bypasses = [d for d in step.bypasses if weight in d.weights - step.inspected]
     if bypasses:
         return "gradients-are-never-unscaled", bypasses[0].line
     if not change:

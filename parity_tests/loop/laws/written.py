@@ -13,8 +13,11 @@ def check(written: Recording) -> Iterator[Fault]:
     if event := written.refused_on_cuda:
         seen = "CUDA refuses binary_cross_entropy, and so BCELoss, in an autocast region."
         yield fault("refused-on-cuda", event.step, seen, line=event.line)
+    if written.has_scaled and (event := written.unscaled_float16):
+        seen = "The gradients of this step pass through float16, but their loss is not scaled."
+        yield fault("float16-without-a-scaler", event.step, seen, line=event.line)
     if step := next((step for step in written.steps if step.early_updates), None):
-        seen = f"In step {step.number}, the scaler gets to an optimizer only after this update()."
+        seen = f"In step {step.number}, the scaler unscales gradients from before this update()."
         yield fault("update-comes-too-early", step.number, seen, line=step.early_updates[0])
     # A loop that clears the cache by hand as it starts a step leaves it full after the last one.
     steps = written.steps[:-1] if written.clears_cache_by_hand else written.steps

@@ -95,6 +95,11 @@ class Sandbox(ExitStack):
         self.callback(self._dismiss)
         return self
 
+    @property
+    def folder(self) -> str:
+        """A mailbox in here is deleted however we end."""
+        return str(self._ask("hello")[0])
+
     @contextmanager
     def start(self, work: Callable[[], int], mailbox: Path) -> Iterator[Confined]:
         """Calls `work` in a fork, which exits with the result. Only `mailbox` is really written.

@@ -285,14 +285,14 @@ def loads_the_same_state_each_epoch():
 def makes_a_scaler_each_step():
     model, optimizer, _ = setup()
     for batch in batches():
-        train(model, optimizer, GradScaler("cpu"), [batch])
+        train(model, optimizer, GradScaler("cpu"), [batch])  # scaler-is-made-anew
 
 
 @_fails("scaler-is-made-anew")
 def makes_a_scaler_each_long_epoch():
     model, optimizer, _ = setup(kind=torch.optim.SGD)
     for count in (110, 2):
-        train(model, optimizer, GradScaler("cpu", 128.0), batches(count))
+        train(model, optimizer, GradScaler("cpu", 128.0), batches(count))  # scaler-is-made-anew
 
 
 @_fails("scaler-is-made-anew")
@@ -308,7 +308,7 @@ def gives_each_new_scaler_the_first_state():
     model, optimizer, scaler = setup()
     state = scaler.state_dict()
     for _ in range(2):
-        (scaler := GradScaler("cpu")).load_state_dict(state)
+        (scaler := GradScaler("cpu")).load_state_dict(state)  # scaler-is-made-anew
         train(model, optimizer, scaler, batches(3))
 
 
@@ -501,4 +501,55 @@ def leaves_the_second_optimizers_loss_unscaled():
         step(left_optimizer, scaler)
         right_optimizer.zero_grad()
         loss_of(right, batch).backward()  # loss-is-not-scaled-once
+        step(right_optimizer, scaler)
+
+
+@_fails("update-comes-too-early")
+def accumulates_for_one_optimizer_across_updates():
+    (left, left_optimizer, scaler), (right, right_optimizer, _) = setup(), setup()
+    for number, batch in enumerate(batches(8)):
+        left.zero_grad()
+        scaler.scale(loss_of(left, batch) + loss_of(right, batch)).backward()
+        scaler.step(left_optimizer)
+        if number % 2:
+            scaler.step(right_optimizer)
+            right.zero_grad()
+        scaler.update()  # update-comes-too-early
+
+
+@_fails("float16-without-a-scaler")
+def leaves_the_scaler_out_of_a_second_phase():
+    train(*setup())
+    model, optimizer, _ = setup()
+    for batch in batches():
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        optimizer.step()  # float16-without-a-scaler
+
+
+@_fails("overflow-is-hidden")
+def replaces_nan_only_midway():
+    _hiding(lambda number: number == 5, 1)
+
+
+@_fails("overflow-is-hidden")
+def clamps_inf_in_a_hook():
+    model, optimizer, scaler = setup()
+    for p in model.parameters():
+        p.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
+    for batch in batches():
+        backward(model, optimizer, scaler, batch)
+        scaler.step(optimizer)  # overflow-is-hidden
+        scaler.update()
+
+
+@_fails("scaled-gradients-are-changed")
+def clips_by_a_norm_that_is_partly_scaled():
+    (left, left_optimizer, scaler), (right, right_optimizer, _) = setup(), setup()
+    for batch in batches():
+        backward(left, left_optimizer, scaler, batch)
+        backward(right, right_optimizer, scaler, batch)
+        scaler.unscale_(left_optimizer)
+        clip_grad_norm_([left[0].weight, right[0].weight], 1)  # scaled-gradients-are-changed
+        scaler.step(left_optimizer)
         step(right_optimizer, scaler)

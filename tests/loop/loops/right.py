@@ -316,3 +316,30 @@ def seeds_from_entropy():
     torch.seed()
     factor = random.random() + random.Random().random() + numpy.random.default_rng().random()
     train(*setup(), [(x * factor, y) for x, y in batches()])
+
+
+def skipped_step_that_is_taken_again_in_float32():
+    model, optimizer, scaler = setup()
+    for x, y in batches():
+        before = scaler.get_scale()
+        train(model, optimizer, scaler, [(x, y)])
+        if scaler.get_scale() < before:
+            optimizer.zero_grad()
+            mse_loss(model(x), y).backward()
+            optimizer.step()
+
+
+def weights_and_data_that_are_made_in_bfloat16():
+    model = nn.Linear(4, 1, dtype=torch.bfloat16)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for x in torch.randn(6, 8, 4, dtype=torch.bfloat16):
+        optimizer.zero_grad()
+        model(x.cuda()).float().square().mean().backward()
+        optimizer.step()
+
+
+def layer_that_computes_in_a_float16_tensor():
+    model, optimizer, scaler = setup()
+    factor = torch.full((8, 8), 0.5, dtype=torch.float16)
+    model[1].forward = lambda x: torch.zeros_like(factor).copy_(x) * factor
+    train(model, optimizer, scaler)

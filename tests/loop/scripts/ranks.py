@@ -19,10 +19,10 @@ def train(rank, way):
     by_hand = way == "looks-before-it-sums"
     forward = model if by_hand else DistributedDataParallel(model, device_ids=[rank])
     optimizer = torch.optim.Adam(model.parameters())
-    scaler = torch.amp.GradScaler(init_scale=1024, enabled=way != "bfloat16")
+    scaler = torch.amp.GradScaler(init_scale=1024, enabled="bfloat16" not in way)
     for x in torch.randn(6, 8, 4, device=rank):
         optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16 if way == "bfloat16" else torch.float16):
+        with torch.autocast("cuda", torch.bfloat16 if "bfloat16" in way else torch.float16):
             loss = forward(x).square().mean()
         is_bad = ~loss.isfinite()
         if way == "drops-together":
@@ -31,6 +31,8 @@ def train(rank, way):
             continue
         if way == "waits-alone" and is_bad and rank == 1:
             dist.recv(torch.zeros(1), src=0)  # rank 1 waits
+        if way == "inf-alone" and loss.isinf():
+            continue
         if way == "exits" and is_bad:
             sys.exit(1)
         scaler.scale(loss).backward()  # rank 0 waits
@@ -38,8 +40,9 @@ def train(rank, way):
             scaler.unscale_(optimizer)  # looks
             for parameter in model.parameters():
                 dist.all_reduce(parameter.grad)
-        scaler.step(optimizer)
-        scaler.update()
+        if way != "bfloat16-steps-alone" or not is_bad:
+            scaler.step(optimizer)  # steps
+            scaler.update()
     dist.destroy_process_group()
 
 
@@ -49,5 +52,5 @@ if __name__ == "__main__":
     else:
         with socket.create_server(("127.0.0.1", 0)) as free:
             os.environ["MASTER_PORT"] = str(free.getsockname()[1])
-        os.environ |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2"}
-        torch.multiprocessing.spawn(train, args=(sys.argv[1],), nprocs=2)
+        os.environ |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": str(torch.cuda.device_count())}
+        torch.multiprocessing.spawn(train, args=(sys.argv[1],), nprocs=torch.cuda.device_count())
