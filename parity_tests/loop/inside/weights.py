@@ -58,14 +58,13 @@ class Weights:
         self._in_use: set[int] = set()
         self._remembered: list[torch.Tensor] = []
 
+    def is_weight(self, leaf: torch.Tensor) -> bool:
+        """An input may need a gradient too."""
+        return isinstance(leaf, torch.nn.Parameter) or id(leaf) in self._numbers
+
     def behind(self, nodes: Iterable[Any]) -> frozenset[int]:
-        """Returns the weights in this graph. An input may need a gradient too."""
         leaves = (node.variable for node in nodes if hasattr(node, "variable"))
-        return self.add(
-            leaf
-            for leaf in leaves
-            if isinstance(leaf, torch.nn.Parameter) or id(leaf) in self._numbers
-        )
+        return self.add(filter(self.is_weight, leaves))
 
     def add(self, tensors: Iterable[torch.Tensor]) -> frozenset[int]:
         return frozenset(map(self._number, tensors))
