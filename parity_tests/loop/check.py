@@ -68,7 +68,8 @@ class _Check:
         if any(each.on_stand_in for each in self._written):
             report.tried.append("run on a stand-in for the GPU, so these are not CUDA's bits")
         self._take_first(ranks.hang(self._written))
-        for process, written in enumerate(self._written):
+        # A rank whose loss is NaN spoils the gradients of all, and only it can show the cause.
+        for process, written in sorted(enumerate(self._written), key=_has_finite_losses):
             if not report.faults:
                 self._process, tried = process, len(report.tried)
                 self._judge(written)
@@ -208,6 +209,10 @@ _NO_MIXED_PRECISION = (
     "the loop uses no mixed precision: no gradient passes through float16 or bfloat16. Give it "
     "the argument that turns that on, such as --amp."
 )
+
+
+def _has_finite_losses(process: tuple[int, Recording]) -> bool:
+    return all(step.has_finite_losses for step in process[1].steps)
 
 
 def _require_steps(recording: Recording) -> None:

@@ -117,6 +117,10 @@ CAUSES = {
         "Compute the part that makes the inf or NaN in float32, or train in bfloat16. No scale "
         "can mend a forward pass.",
     ),
+    "evaluation-is-not-finite": (
+        NUMBERS,
+        "Compute the part that makes the inf or NaN in float32, or evaluate outside the region.",
+    ),
     "gradients-are-not-finite": (
         NUMBERS,
         "A lower scale cannot mend this. Compute that part in float32, or train in bfloat16.",

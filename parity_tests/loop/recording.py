@@ -136,6 +136,7 @@ class RecordedStep:
     inspections: list[Inspection] = field(default_factory=list)
     direct_steps: list[DirectStep] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
+    reached: list[int] = field(default_factory=list)  # weights, by each loss; none by a loss of 0
     with_gradient: set[int] = field(default_factory=set)
     with_nonzero_gradient: set[int] = field(default_factory=set)
     gradients: dict[int, Gradient] = field(default_factory=dict)  # not in a run with an overflow

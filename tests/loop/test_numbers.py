@@ -15,6 +15,7 @@ from tests.support import ROOT, amp_parity
 
 long = pytest.mark.long
 LOSS, GRADIENTS = "loss-is-not-finite", "gradients-are-not-finite"
+EVALUATION = "evaluation-is-not-finite"
 SKIPS, NO_GRADIENT = "too-many-steps-are-skipped", "weight-gets-no-gradient"
 
 
@@ -103,6 +104,15 @@ def test_an_eps_that_spoils_every_second_loss_is_found():
 
 
 @long
+def test_the_operator_is_named_if_only_a_later_rank_meets_it(tmp_path):
+    script = ROOT / "tests/loop/loops/spoilt_rank.py"
+    result = amp_parity("loop", "--ranks", 2, script, 300, cwd=tmp_path)
+    assert (result.returncode, LOSS in result.stdout) == (1, True), result.stdout + result.stderr
+    assert ("It begins with mm" in result.stdout, "# blamed" in result.stdout) == (True, True)
+    assert amp_parity("loop", "--ranks", 2, script, 1, cwd=tmp_path).returncode == 0
+
+
+@long
 def test_the_casts_are_cudas():
     assert is_at_the_mark(only_fault(LOSS, loops.on_a_gpu, loops.product))
     passing(loops.on_a_gpu, loops.exponential)  # only CUDA computes exp in float32
@@ -119,8 +129,7 @@ def test_an_overflow_in_backward_names_the_line_in_forward():
 @long
 @pytest.mark.parametrize("reaction", loops.REACTIONS)
 def test_a_guard_does_not_hide_the_loss(reaction):
-    cause = GRADIENTS if reaction == "nan_to_num" else LOSS
-    fault = only_fault(cause, loops.guarded, loops.REACTIONS[reaction])
+    fault = only_fault(LOSS, loops.guarded, loops.REACTIONS[reaction])
     assert (fault.step, is_at_the_mark(fault)) == (3, True)
 
 
@@ -129,6 +138,41 @@ def test_a_guard_does_not_hide_the_loss(reaction):
 def test_nor_does_one_that_drops_every_batch(count):
     fault = only_fault(LOSS, loops.guarded, loops.REACTIONS["continue"], loops.product, count)
     assert (fault.step, is_at_the_mark(fault)) == (1, True)
+
+
+@long
+@pytest.mark.parametrize(
+    ("reaction", "accumulated", "cause"),
+    [
+        (loops.REACTIONS["nan_to_num"], 1, LOSS),
+        (lambda model, loss: loss.nan_to_num(1.0), 1, GRADIENTS),
+        (loops.REACTIONS["constant"], 2, LOSS),
+        (loops.REACTIONS["zero"], 2, LOSS),
+    ],
+)
+def test_nor_does_covering_up_every_second_loss(reaction, accumulated, cause):
+    loop = partial(loops.covering_up_every_second_loss, reaction, accumulated)
+    fault = only_fault(cause, loop, 1e-8)
+    assert (is_at_the_mark(fault), fault.fix) == (True, _FIXES[Kind.EPS])
+    passing(loop, 1.0)
+
+
+@long
+@pytest.mark.parametrize(
+    "options", [{}, {"steps_after": 2, "mode": torch.inference_mode}, {"mode": torch.enable_grad}]
+)
+def test_an_evaluation_that_only_16_bits_spoil_is_found(options):
+    loop = partial(loops.evaluating, **options)
+    fault = only_fault(EVALUATION, loop, loops.product)
+    assert (fault.step, is_at_the_mark(fault), fault.fix) == (3, True, _FIXES[Kind.PRODUCT])
+    assert "65,504" not in passing(loop, loops.product, allow=[EVALUATION]).verdict
+    assert "65,504" in passing(loop, loops.causal_mask).verdict
+
+
+@long
+def test_an_evaluation_may_be_nan_in_float32_too():
+    passing(loops.evaluating, lambda x: (-x.abs()).sqrt())
+    passing(partial(loops.evaluating, torch.relu, factor=torch.nan))
 
 
 @long
@@ -143,6 +187,8 @@ def test_a_guard_may_drop_a_batch_that_is_nan_in_float32_too():
         pytest.param(partial(loops.with_a_pass_without_gradients, {1, 2, 3, 4}), 1, marks=long),
         pytest.param(partial(loops.with_a_pass_without_gradients, {1}, norm=False), 1, marks=long),
         pytest.param(loops.with_such_a_pass_and_no_modules, 1, marks=long),
+        pytest.param(partial(loops.with_tied_weights, True), 1, marks=long),
+        pytest.param(partial(loops.with_a_second_path_to_the_loss, "stale"), 3, marks=long),
     ],
 )
 def test_a_pass_without_gradients_that_cuts_off_weights_is_named(loop, step):
@@ -163,6 +209,13 @@ def cached_casts_lose_their_gradients():
 
 
 @long
+def test_a_pass_without_gradients_that_costs_the_loss_none_is_right():
+    passing(loops.with_tied_weights, False)
+    for way in ("uncached", "copy", "unused"):
+        passing(loops.with_a_second_path_to_the_loss, way)
+
+
+@long
 def test_other_weights_without_a_gradient():
     passing(partial(loops.with_a_pass_without_gradients, {3}, clears=True))
     passing(loops.with_experts_that_are_routed_otherwise)
@@ -172,8 +225,12 @@ def test_other_weights_without_a_gradient():
 
 @long
 def test_a_run_may_skip_only_to_find_its_scale():
-    history = passing(loops.with_a_scaler, 12, 2.0**22).history
-    assert sum(point.skipped for point in history) > 6
+    report = passing(loops.with_a_scaler, 12, 2.0**22)
+    assert (skipped := sum(point.skipped for point in report.history)) > 6
+    assert f"{skipped} of 12 steps skipped as written" in report.verdict
+    assert "skipped" not in passing(loops.with_a_scaler, 4, 16.0).verdict
+    growing = passing(partial(loops.with_a_scaler, 12, 2.0**10, growth_interval=1)).history
+    assert (growing[0].skipped, any(point.skipped for point in growing)) == (False, True)
     only_fault(SKIPS, partial(loops.with_a_scaler, 12, growth_factor=8.0, growth_interval=1))
     assert "has skipped all" in only_fault(SKIPS, loops.with_a_scaler, 4, 2.0**40).seen
     stopped = check_loop(partial(loops.with_a_scaler, 40, 2.0**40), steps=4)

@@ -98,7 +98,7 @@ class Recorder:
         finite = all(map(is_finite, given))
         step.scalings.append(Scaling(users_line(), scaler, scale, accumulates, finite))
         step.passes += self._passes.take()
-        steps.probe.look_at_losses(step.number, given, weights)
+        steps.probe.look_at_losses(step, given, weights)
         if steps.injection:
             steps.injection.spoil(losses)
 

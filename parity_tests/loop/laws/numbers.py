@@ -28,7 +28,7 @@ def check(run: Rerun, written: Recording, wide: Recording, report: LoopReport) -
     steps = suspicions.steps()
     examined = run(Conditions(max(steps), examined=steps)) if steps else written
     judge = _Judge(suspicions, examined)
-    kinds = [judge.not_finite(), judge.no_gradient()]
+    kinds = [judge.not_finite(), judge.no_gradient(), judge.evaluation()]
     if not written.error:  # these others do not explain an error
         kinds += [judge.skips(), judge.underflow(), _vanishing_updates(written, report)]
     # Each brings about the later ones, so those are only of interest if it is allowed.
@@ -37,7 +37,10 @@ def check(run: Rerun, written: Recording, wide: Recording, report: LoopReport) -
             yield found
             if not report.is_allowed(found):
                 return
-    if "float16" in written.dtypes and not (written.error or any(judge.not_finite())):
+    if skipped := sum(step.overflowed for step in written.steps):
+        report.tried.append(f"{skipped} of {len(written.steps)} steps skipped as written")
+    has_room = not (numbers.has_overflowed or any(judge.not_finite()) or any(judge.evaluation()))
+    if "float16" in written.dtypes and has_room and not written.error:
         report.tried += _room(numbers)
 
 
@@ -67,14 +70,25 @@ class _Judge:
                 )
                 yield self._blame("gradients-are-not-finite", step, seen, culprit)
 
+    def evaluation(self) -> Iterator[Fault]:
+        number, step = self._suspicions.spoilt_evaluation
+        culprit = self._traces(step).evaluations.get(number)
+        # If float32 spoils others, the two runs may only have counted them differently.
+        if culprit or (number and not self._wide.numbers.spoilt_evaluations):
+            seen = (
+                f"After step {step - 1}, an evaluation gives inf or NaN, although in float32 it is "
+                "finite."
+            )
+            yield self._blame("evaluation-is-not-finite", step - 1, seen, culprit)
+
     def no_gradient(self) -> Iterator[Fault]:
         for step, traces in self._numbers.traces.items():
             trained = self._wide.steps[step - 1 : step]
             weights = sorted(w for w in traces.cut_off for s in trained if w in s.with_gradient)
             if weights:
                 seen = (
-                    f"In step {step}, {self._wide.some(weights)} would get a gradient in float32, "
-                    "but as written this pass without gradients comes first in the same region."
+                    f"In step {step}, all or a part of the gradient of {self._wide.some(weights)} "
+                    "is lost, since this pass without gradients comes first in the same region."
                 )
                 name, line = self._wide.names[weights[0]], traces.cut_off[weights[0]]
                 yield fault("weight-gets-no-gradient", step, seen, tensor=name, line=line)

@@ -38,6 +38,11 @@ def is_readable(value: object) -> bool:
     )
 
 
+def is_wrapped(tensor: Tensor) -> bool:
+    """Tells whether vmap hides its values."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def magnitude(tensor: Tensor) -> float:
     """Returns the largest absolute value, which is NaN if any is."""
     low, high = torch.aminmax(tensor.detach())
@@ -120,9 +125,16 @@ class Operators(TorchDispatchMode):
             self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (self._is_looking and isinstance(func, torch._ops.OpOverload)) or func.is_view:
-            return func(*args, **(kwargs or {}))
-        call = Call(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if not (self._is_looking and isinstance(func, torch._ops.OpOverload)):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # it hands over `linear` and `to` in one piece
+            with self:
+                if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+        if func.is_view:
+            return func(*args, **kwargs)
+        call = Call(func, args, kwargs)
         return call.run() if call.name in _COMPUTE_NOTHING else self.look_at(call)
 
     def look_at(self, call: Call) -> Any:

@@ -63,6 +63,7 @@ class Traces:
     loss: Culprit | None = None
     tested: Culprit | None = None  # of an inf or a NaN that the loop itself has looked at
     gradient: Culprit | None = None
+    evaluations: dict[int, Culprit] = field(default_factory=dict)  # by their numbers
     zeros: dict[int, Culprit] = field(default_factory=dict)  # by the weight whose gradient has some
     cut_off: dict[int, str | None] = field(default_factory=dict)  # with the no-grad pass's line
 
@@ -74,8 +75,12 @@ class Numbers:
     largest: dict[int | None, float] = field(default_factory=dict)  # in 16 bits, by module
     updates: dict[int, Updates] = field(default_factory=dict)  # by optimizer
     has_unjudged_updates: bool = False
-    # The first step in which a module runs without gradients and then with them, in one region:
-    reuses_casts: int | None = None
+    # The first step in which each line turns gradients back on in a region. Under None, it is the
+    # first in which a module runs there without them and then with them.
+    may_reuse_casts: dict[str | None, int] = field(default_factory=dict)
+    # The step that follows each evaluation that gives inf or NaN, by the evaluation's number:
+    spoilt_evaluations: dict[int, int] = field(default_factory=dict)
+    has_overflowed: bool = False  # a layer's output was not finite, in a pass of any kind
     spoilt_output: int | None = None  # the first step in which a layer's output is not finite
     traces: dict[int, Traces] = field(default_factory=dict)  # by step
 

@@ -2,12 +2,13 @@
 
 import math
 from functools import cached_property
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from parity_tests.loop.recording import RecordedStep, Recording
 
 _FEWEST_SKIPS, _MOST_SKIPPED = 3, 1 / 3
 _FEWEST_STEPS = 3  # in which a weight must lack a gradient; one that starts at 0 may do so in two
+_MOST_OF_A_KIND = 4  # of the steps that are examined on a slight suspicion
 _MOST_KEPT = 0.1  # of the values that are not 0 in float32
 # A gradient matters if it is above Adam's usual eps, or not far below the largest in the model.
 _MATTERS, _MATTERS_BESIDE_THE_LARGEST = 1e-8, 1e-3
@@ -23,8 +24,8 @@ class Suspicions:
     def steps(self) -> frozenset[int]:
         """Returns those in which to look at every operator."""
         steps = {self.spoilt_loss, *self.hidden_losses, *self.spoilt_gradients, self.underflows[0]}
-        steps |= {self.written.numbers.reuses_casts or 0, self._unreached_outside_modules}
-        steps |= {*self.needless_skips[-1:]}
+        steps |= {*self.written.numbers.may_reuse_casts.values(), *self.needless_skips[-1:]}
+        steps.add(self.spoilt_evaluation[1])
         spoilt = next((step.number for step in self.written.steps if step.non_finite), 0)
         if spoilt + 1 in steps:  # the optimizer has spoilt the weights
             steps.add(spoilt)
@@ -37,20 +38,26 @@ class Suspicions:
         return next((step.number for step in spoilt if not step.has_finite_losses), 0)
 
     @cached_property
+    def spoilt_evaluation(self) -> tuple[int, int]:
+        """These are the numbers of the first such evaluation and of the step after it, or 0."""
+        wide = self.wide.numbers.spoilt_evaluations
+        for number, step in self.written.numbers.spoilt_evaluations.items():
+            if number not in wide and step <= len(self.wide.steps) + 1:
+                return number, step
+        return 0, 0
+
+    @cached_property
     def hidden_losses(self) -> list[int]:
-        """In these steps, the loop may have dropped a batch or ended because of its loss."""
+        """In these steps, the loop may have dropped a batch, replaced its loss or ended."""
         written, parting = self.written, len(self._pairs) + 1
         if written.steps and not any(step.passes for step in written.steps):
             # Without modules, a dropped batch shows only in that the loop has fewer steps.
             is_short = len(written.steps) < len(self.wide.steps) and not written.was_stopped
             return list(range(1, len(written.steps) + 2)) if is_short else []
-        emptied = [
-            ours.number
-            for ours, wide in self._pairs
-            if wide.with_nonzero_gradient and not ours.with_nonzero_gradient
-        ]
+        emptied = [ours.number for ours, wide in self._pairs if _is_emptied(ours, wide)]
+        del emptied[_MOST_OF_A_KIND:]
         has_parted = parting <= len(written.steps) or not written.was_stopped
-        return emptied[:1] + ([parting] if has_parted and parting <= len(self.wide.steps) else [])
+        return emptied + ([parting] if has_parted and parting <= len(self.wide.steps) else [])
 
     @cached_property
     def spoilt_gradients(self) -> dict[int, float]:
@@ -62,7 +69,10 @@ class Suspicions:
         }
         steps = [step for step, scale in spoilt.items() if scale <= 1][:1]
         steps += [self.written.numbers.spoilt_output or 0, *self.needless_skips[-1:]]
-        steps += self._last_backoffs
+        # The scale had been found before these, so they may have another cause.
+        trained = dropwhile(lambda step: not step.trains, self.written.steps)
+        late = [step.number for step in trained if step.number in spoilt]
+        steps += [*self._last_backoffs, *late[:_MOST_OF_A_KIND], *late[-1:]]
         return {step: spoilt[step] for step in steps if step in spoilt}
 
     @cached_property
@@ -100,16 +110,6 @@ class Suspicions:
         return sorted(always.difference(*(step.with_gradient for step in self.written.steps)))
 
     @cached_property
-    def _unreached_outside_modules(self) -> int:
-        """The probe sees by itself where modules use their casts again."""
-        lacking = (
-            ours.number
-            for ours, wide in self._pairs
-            if wide.with_gradient - ours.with_gradient and (self.never_reached or not ours.passes)
-        )
-        return next(lacking, 0)
-
-    @cached_property
     def underflows(self) -> tuple[int, list[int]]:
         """These are a step, and the weights that lose nearly all of a gradient in every step."""
         lost: dict[int, list[int]] = {}
@@ -131,6 +131,12 @@ class Suspicions:
 
 def _shape(step: RecordedStep) -> tuple[int, int]:
     return step.passes, len(step.scalings)
+
+
+def _is_emptied(ours: RecordedStep, wide: RecordedStep) -> bool:
+    if wide.with_nonzero_gradient and not ours.with_nonzero_gradient:
+        return True
+    return any(here < there for here, there in zip(ours.reached, wide.reached, strict=True))
 
 
 def _is_finite(step: RecordedStep) -> bool:

@@ -187,6 +187,7 @@ REACTIONS = {
     "continue": lambda model, loss: None,
     "exit": lambda model, loss: sys.exit(1),
     "zero": lambda model, loss: 0 * sum(weight.sum() for weight in model.parameters()),
+    "constant": lambda model, loss: torch.tensor(0.0, requires_grad=True),
     "nan_to_num": lambda model, loss: loss.nan_to_num(),
 }
 
@@ -217,6 +218,61 @@ def with_such_a_pass_and_no_modules():
             loss = mse_loss(x @ weight + bias, y)
         scaler.scale(loss).backward()
         step(optimizer, scaler)
+
+
+def with_a_second_path_to_the_loss(way):
+    """The weight is outside modules and has a penalty, and only steps 3 and 4 have such a pass."""
+    model, optimizer, scaler = setup()
+    optimizer.add_param_group({"params": [weight := nn.Parameter(torch.eye(4))]})
+    for number, (x, y) in enumerate(batches(4), 1):
+        optimizer.zero_grad()
+        with half(cache_enabled=way != "uncached"):
+            with torch.no_grad():
+                anchor = weight.half()
+            if number > 2 and way != "copy":
+                with torch.no_grad():
+                    x = x + x @ weight  # blamed
+            hidden = x @ weight + x @ anchor
+            loss = weight.square().mean() + mse_loss(model(x if way == "unused" else hidden), y)
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+def with_tied_weights(caches):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9, bias=False))
+    model[1].weight = model[0].weight
+    optimizer, scaler = torch.optim.Adam(model.parameters()), GradScaler("cpu", 16.0)
+    for tokens in torch.randint(9, (4, 8)):
+        optimizer.zero_grad()
+        with half(cache_enabled=caches):
+            with torch.no_grad():
+                guess = model(tokens).argmax(-1)  # blamed
+            loss = nn.functional.cross_entropy(model(guess), tokens.roll(1))
+        scaler.scale(loss).backward()
+        step(optimizer, scaler)
+
+
+def covering_up_every_second_loss(cover, accumulated, eps):
+    model, optimizer, scaler = setup()
+    for number, (x, y) in enumerate(batches(8), 1):
+        with half():
+            output = padded(model(x)) if number % 2 else model(x)
+            length = output.square() + eps  # blamed
+            loss = mse_loss(output / length, y) / 100
+        scaler.scale(cover(model, loss) if loss.isnan() else loss).backward()
+        if number % accumulated == 0:
+            step(optimizer, scaler)
+            optimizer.zero_grad()
+
+
+def evaluating(function, *, steps_after=0, mode=torch.no_grad, factor=1):
+    model, optimizer, scaler = parts = setup(layer := Layer(torch.relu))
+    train(*parts, batches(3))
+    layer.function = function
+    with mode():
+        loss_of(model.eval(), (torch.randn(8, 4) * factor, torch.zeros(8, 1)))
+    layer.function = torch.relu
+    train(model.train(), optimizer, scaler, batches(steps_after))
 
 
 def with_experts_that_are_routed_otherwise():
