@@ -271,6 +271,13 @@ def test_a_warm_up_is_no_vanishing_update(schedule):
 
 
 @long
+def test_a_share_that_falls_too_slowly_is_judged_unless_a_branch_starts_at_zero():
+    assert is_at_the_mark(only_fault("updates-vanish", loops.with_sgd_in_bfloat16, 3e-4, 1))
+    assert "too early" not in passing(loops.with_sgd_in_bfloat16, 1e-2, 1).verdict
+    assert "too early" in passing(loops.with_sgd_in_bfloat16, 3e-2, 0).verdict
+
+
+@long
 def test_another_optimizer_may_make_up_for_rounding():
     class Compensating(torch.optim.Adam):
         def step(self):

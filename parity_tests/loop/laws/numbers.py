@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from parity_tests.loop.faults import NotShown, fault
 from parity_tests.loop.numbers.seen import Culprit, Kind, Numbers, Traces
 from parity_tests.loop.numbers.suspicions import Suspicions
+from parity_tests.loop.numbers.updates import MOST_UNMOVED
 from parity_tests.loop.numbers.wording import describe, fix_for
 from parity_tests.loop.recording import Conditions, Recording, Rerun
 from parity_tests.loop.report import Fault, LoopReport
 from parity_tests.output.text import count
 
 _LIMIT = 65504
-_MOST_UNMOVED = 0.5  # of the values in 16-bit weights that have had a gradient
 
 
 def check(run: Rerun, written: Recording, wide: Recording, report: LoopReport) -> Iterator[Fault]:
@@ -151,7 +151,7 @@ def _vanishing_updates(written: Recording, report: LoopReport) -> Iterator[Fault
     if written.numbers.has_unjudged_updates:
         report.tried.append("updates of 16-bit weights not judged, as the optimizer is not torch's")
     for updates in written.numbers.updates.values():
-        if (share := updates.unmoved) <= _MOST_UNMOVED:
+        if (share := updates.unmoved) <= MOST_UNMOVED:
             continue
         if updates.is_early:
             report.tried.append(

@@ -51,7 +51,7 @@ class Updates(NamedTuple):
     weight: int  # the one with the most unmoved values
     dtype: str
     rate: float  # the highest so far
-    is_early: bool  # the rate is still rising, or the share still falling
+    is_early: bool  # the rate is still rising, or the share may yet fall far enough
     step: int
     line: str | None
 

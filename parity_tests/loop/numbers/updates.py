@@ -12,7 +12,9 @@ from parity_tests.loop.inside.weights import Weights, parameters_of, plain
 from parity_tests.loop.numbers.operators import HALVES
 from parity_tests.loop.numbers.seen import Numbers, Updates
 
+MOST_UNMOVED = 0.5  # of the values that have had a gradient
 _SETTLED = 0.005  # the most by which the unmoved share still falls in a step
+_HORIZON = 20  # steps, for which a fall is taken to go on
 
 
 class Movements:
@@ -22,6 +24,7 @@ class Movements:
         self._had_a_gradient: dict[int, Tensor] = {}
         self._has_moved: dict[int, Tensor] = {}
         self._rates: defaultdict[int, list[float]] = defaultdict(list)
+        self._has_a_closed_branch = False
         before_every_step(self._before_step)
 
     def _before_step(self, optimizer: Any, *_: object) -> None:
@@ -43,6 +46,7 @@ class Movements:
             weight, had_a_gradient = halves[number], self._had_a_gradient[number]
             assert weight.grad is not None
             had_a_gradient |= plain(weight.grad) != 0
+            self._has_a_closed_branch |= not had_a_gradient.any()
             self._has_moved[number] |= plain(weight) != self._first[number]
             unmoved[number] = int((had_a_gradient & ~self._has_moved[number]).count_nonzero())
             values += int(had_a_gradient.count_nonzero())
@@ -50,12 +54,16 @@ class Movements:
             return
         share, before = sum(unmoved.values()) / values, self._numbers.updates.get(id(optimizer))
         rate, is_warming_up = self._rate(optimizer)
-        # Under SGD, a branch that starts at 0 moves only once its gradients have grown.
-        is_early = is_warming_up or not before or before.unmoved - share > _SETTLED
+        is_early = is_warming_up or not before or self._may_recover(share, before.unmoved - share)
         worst = max(unmoved, key=unmoved.__getitem__)
         dtype = str(halves[worst].dtype).removeprefix("torch.")
         updates = Updates(share, worst, dtype, rate, is_early, step, users_line())
         self._numbers.updates[id(optimizer)] = updates
+
+    def _may_recover(self, share: float, fall: float) -> bool:
+        """Under SGD, a branch that starts at 0 moves only once its gradients have grown."""
+        is_fast_enough = share - _HORIZON * fall <= MOST_UNMOVED
+        return fall > _SETTLED and (is_fast_enough or self._has_a_closed_branch)
 
     def _rate(self, optimizer: Any) -> tuple[float, bool]:
         """Returns the highest rate so far, and whether a higher one is to come."""

@@ -302,6 +302,17 @@ def with_small_gradients(factor, scale):
     train(model, torch.optim.Adam(model.parameters()), scaler, batches(4))
 
 
+def with_sgd_in_bfloat16(rate, gain):
+    """A gain of 0 closes the branch in front of it, as in a residual block."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 1)).bfloat16()
+    nn.init.constant_(model[1].weight, gain)
+    optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
+    for x in torch.randn(6, 64, 64).bfloat16():
+        optimizer.zero_grad()
+        mse_loss(model(x), x[:, :1]).backward()
+        optimizer.step()  # blamed
+
+
 def with_weights_in(dtype, rate, schedule=lambda done: 1, kind=torch.optim.Adam):
     model = network().to(dtype)
     optimizer = kind(model.parameters(), rate)
