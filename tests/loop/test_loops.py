@@ -188,7 +188,8 @@ def test_a_cause_that_does_not_exist_cannot_be_allowed():
 def test_the_verdict_names_what_was_not_tried():
     assert "trained without the scaler: " in check_loop(right.second_optimizer_in_float32).verdict
     assert (
-        "renormalised in a" in check_loop(right.weights_that_are_normalised_after_each_step).verdict
+        "renormalised or restored"
+        in check_loop(right.weights_that_are_normalised_after_each_step).verdict
     )
 
 

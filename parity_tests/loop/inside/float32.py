@@ -26,6 +26,9 @@ def keep_float32() -> None:
     """Regions cast to float32 and are not disabled, so that they still accept float16 data."""
     asked = {device: torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
 
+    for device in asked:  # for a loop that turns autocast on without a region
+        torch.set_autocast_dtype(device, torch.float32)
+
     def set_dtype(original: Callable[..., None], device: str, dtype: torch.dtype) -> None:
         asked[device] = dtype
         original(device, torch.float32)

@@ -1,6 +1,6 @@
 """This keeps track of where each weight's present gradient has come from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,9 +23,9 @@ class Origins:
         self._carried: dict[int, _Carried] = {}  # scaled, and kept across an update()
 
     def scale(self, losses: list[torch.Tensor], scaler: int) -> None:
-        for loss in losses:
-            if loss.grad_fn:
-                loss.grad_fn.metadata[_MARK] = scaler
+        nodes: list[Any] = [loss.grad_fn for loss in losses]
+        for node in filter(None, nodes):
+            node.metadata[_MARK] = scaler
 
     def backward(self, outputs: list[torch.Tensor]) -> None:
         self._forget_what_was_cleared()

@@ -1,9 +1,10 @@
 """This looks at one gradient after every torch call of a step, to find the line that spoils it."""
 
+import threading
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _push_mode
 
 from parity_tests.loop.inside.places import users_line
 from parity_tests.loop.inside.weights import digest, is_finite, plain
@@ -22,6 +23,8 @@ class Monitor(TorchFunctionMode):
     def start(self, weight: torch.Tensor, scale: float) -> None:
         """Only the first call has an effect."""
         if not self.changes:
+            if threading.current_thread() is not threading.main_thread():
+                _push_mode(self)  # a mode belongs to its thread
             self.resume(weight, scale)
             self.changes.append(Change("left over", users_line(), self._last))
 

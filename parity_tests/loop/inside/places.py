@@ -38,7 +38,7 @@ def failure_of(error: BaseException, *, has_ranks: bool) -> Failure:
     whole = traceback.TracebackException.from_exception(error)
     hidden = (_OURS, "<frozen runpy>")
     whole.stack[:] = (frame for frame in whole.stack if not frame.filename.startswith(hidden))
-    message = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+    message = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
     stack = list(traceback.walk_tb(error.__traceback__))[::-1]
     is_between_ranks = has_ranks and _joins_ranks(stack)
     details = "".join(whole.format(chain=False))[-6000:]

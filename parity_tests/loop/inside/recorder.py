@@ -125,6 +125,7 @@ class Recorder:
             if self._conditions.monitored in weights:
                 self._steps.monitor.pause()
             self._regions.note_a_step()
+            self._steps.has_stepped = True
             return call()
 
     def on_update(self, call: Callable[[], Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +174,7 @@ class Recorder:
     def _before_optimizer_step(self, optimizer: Any, *_: object) -> None:
         steps, weights = self._steps, self._weights.add_optimizer(optimizer)
         self._weights.note_state(optimizer, is_its_own=False)
-        steps.averages.is_paused = True
+        steps.averages.is_paused = steps.has_stepped = True
         if self._conditions.monitored in weights:
             steps.monitor.pause()
         if not self._scalers.is_inside("step"):

@@ -1,5 +1,6 @@
 """This follows the autocast regions of a run."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from parity_tests.loop.patching import wrap
 from parity_tests.loop.recording import Event
 from python_ref._autocast import nesting_depth
 
+_REGIONS = ("torch.amp.autocast_mode", "python_ref._autocast")  # they clear it as they end
+
 
 class Regions:
     def __init__(self, steps: Steps) -> None:
@@ -22,7 +25,7 @@ class Regions:
         wrap(torch._C._nn, "binary_cross_entropy", self._binary_cross_entropy)
 
     def note_a_step(self) -> None:
-        if self._cache_is_in_use and nesting_depth():
+        if _caches() or (self._cache_is_in_use and nesting_depth()):
             self._steps.current.in_caching_region.append(users_line())
 
     def _region_changes(self, original: Callable[[bool], None], enabled: bool) -> None:
@@ -33,7 +36,7 @@ class Regions:
 
     def _cache_is_cleared(self, original: Callable[[], None]) -> None:
         original()
-        is_by_hand = nesting_depth() > 0
+        is_by_hand = sys._getframe(2).f_globals.get("__name__") not in _REGIONS
         self._cache_is_in_use = is_by_hand and _caches()
         if is_by_hand and self._steps.current.in_caching_region:
             self._steps.recording.clears_cache_by_hand = True

@@ -38,6 +38,7 @@ class Steps:
         self.recording = Recording(self.conditions, changes=self.monitor.changes)
         self.current = RecordedStep(0)  # takes what comes before the first loss
         self.injection: Injection | None = None
+        self.has_stepped = False  # an optimizer has, or a scaler was asked to let it
         self._journal: Writer | None = None
         self._yet_to_back_off: set[int] = set()
         self._scaled: set[int] = set()  # the weights behind this step's losses
@@ -128,11 +129,12 @@ class Steps:
     def _begin(self) -> None:
         if self.current.number == self.conditions.steps:
             self._stop()
+        # SAM moves the weights in a pass with no optimizer's step, and takes that back in the next.
+        if self.conditions.measures_by_hand and (self.has_stepped or not self.current.number):
+            self.weights.remember()
         before = self.current.after or self.weights.digests()
         self.current = step = RecordedStep(self.current.number + 1, before=before)
-        self._scaled, self.injection = set(), None
-        if self.conditions.measures_by_hand:
-            self.weights.remember()
+        self._scaled, self.injection, self.has_stepped = set(), None, False
         if (overflow := self.overflow) and not overflow.in_forward:
             since = step.number - overflow.step
             goes_on = overflow.lasts or (self._yet_to_back_off and since < MOST_OVERFLOWS)

@@ -70,7 +70,8 @@ class Overflows:
             f"watched up to step {len(self.trials[0].steps)}"
         )
         if self.renormalised:
-            yield f"renormalised in a skipped step too: {', '.join(sorted(self.renormalised)[:3])}"
+            names = ", ".join(sorted(self.renormalised)[:3])
+            yield f"renormalised or restored in a skipped step: {names}"
 
     def _check_recovery(
         self, steps: list[RecordedStep], *, compare_backoffs: bool

@@ -553,3 +553,14 @@ def clips_by_a_norm_that_is_partly_scaled():
         clip_grad_norm_([left[0].weight, right[0].weight], 1)  # scaled-gradients-are-changed
         scaler.step(left_optimizer)
         step(right_optimizer, scaler)
+
+
+@_fails("step-in-a-caching-region")
+def turns_autocast_on_for_good():
+    torch.set_autocast_enabled("cuda", True)
+    model, optimizer, scaler = setup()
+    for x, y in batches():
+        optimizer.zero_grad()
+        scaler.scale((model(x) - y).square().mean()).backward()
+        scaler.step(optimizer)  # step-in-a-caching-region
+        scaler.update()

@@ -343,3 +343,16 @@ def layer_that_computes_in_a_float16_tensor():
     factor = torch.full((8, 8), 0.5, dtype=torch.float16)
     model[1].forward = lambda x: torch.zeros_like(factor).copy_(x) * factor
     train(model, optimizer, scaler)
+
+
+def sharpness_aware_with_an_update_after_each_pass():
+    model, optimizer, scaler = setup()
+    for batch in batches():
+        backward(model, optimizer, scaler, batch)
+        scaler.unscale_(optimizer)
+        move = (0.05 * model[0].weight.grad).nan_to_num(0, 0, 0)
+        model[0].weight.data += move
+        scaler.update()
+        backward(model, optimizer, scaler, batch)
+        model[0].weight.data -= move
+        step(optimizer, scaler)
