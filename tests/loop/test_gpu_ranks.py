@@ -80,6 +80,7 @@ def test_ddp_with_shared_batch_norm_has_the_gradients_of_one_large_batch(on_two_
         return result
 
     expected = started(learnt, copy.deepcopy(model), data)()
+    # Two ranks add in another order than one batch does, so the last bits differ.
     assert on_two_ranks(train) == [pytest.approx(expected, abs=1e-6)] * 2
 
 
