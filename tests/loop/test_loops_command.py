@@ -123,8 +123,9 @@ def test_a_loop_on_a_framework_is_checked_unchanged(tmp_path, frameworks, framew
 @long
 def test_fabrics_default_clipping_raises_at_an_overflow(tmp_path, frameworks):
     name = "tests.loop.loops.frameworks:fabric_with_its_default_clipping"
-    result = loop(name, cwd=tmp_path, status=2, PYTHONPATH=frameworks)
-    assert "is non-finite" in result.stdout + result.stderr
+    result = loop(name, cwd=tmp_path, status=1, PYTHONPATH=frameworks)
+    assert [f["cause"] for f in report_in(tmp_path)["faults"]] == ["raises-only-in-16-bits"]
+    assert "is non-finite" in result.stdout
 
 
 @long
