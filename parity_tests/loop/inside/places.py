@@ -45,21 +45,31 @@ def failure_of(error: BaseException, *, has_ranks: bool) -> Failure:
     return Failure(f"raised {message}", details, _line_in(stack), False, is_between_ranks)
 
 
-def keep_telling(tell: Callable[[Place], None], has_ranks: Callable[[], bool]) -> None:
-    """Starts a thread that says where this one is, in case it hangs there."""
-    watched = threading.get_ident()
+class Lookout(threading.Thread):
+    """It keeps saying where the thread that made it is, in case that hangs there."""
 
-    def watch() -> None:
-        while True:
+    def __init__(self, tell: Callable[[Place], None], has_ranks: Callable[[], bool]) -> None:
+        super().__init__(name="amp-parity", daemon=True)
+        self._tell, self._has_ranks = tell, has_ranks
+        self._watched, self._is_dismissed = threading.get_ident(), threading.Event()
+
+    def run(self) -> None:
+        before = time.process_time()
+        while not self._is_dismissed.wait(_INTERVAL):
+            self._look(is_idle=time.process_time() - before < _IDLE)
             before = time.process_time()
-            time.sleep(_INTERVAL)
-            is_idle = time.process_time() - before < _IDLE
-            if not (frame := sys._current_frames().get(watched)):
-                return
-            stack = list(traceback.walk_stack(frame))
-            tell(Place(_line_in(stack), is_idle and has_ranks() and _joins_ranks(stack)))
 
-    threading.Thread(target=watch, name="amp-parity", daemon=True).start()
+    def dismiss(self) -> None:
+        """A thread that frees a tensor while Python shuts down aborts the process."""
+        self._is_dismissed.set()
+        self.join()
+
+    def _look(self, *, is_idle: bool) -> None:
+        """The frames are let go at once, since they would keep the script's objects alive."""
+        if frame := sys._current_frames().get(self._watched):
+            stack = list(traceback.walk_stack(frame))
+            waits = is_idle and self._has_ranks() and _joins_ranks(stack)
+            self._tell(Place(_line_in(stack), waits))
 
 
 def _line_in(stack: Iterable[tuple[FrameType, int]]) -> Line:

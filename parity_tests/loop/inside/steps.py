@@ -10,7 +10,7 @@ from parity_tests.loop.inside.averages import Averages
 from parity_tests.loop.inside.injection import Injection
 from parity_tests.loop.inside.modules import Modules
 from parity_tests.loop.inside.monitor import Monitor
-from parity_tests.loop.inside.places import failure_of, keep_telling
+from parity_tests.loop.inside.places import Lookout, failure_of
 from parity_tests.loop.inside.weights import Weights
 from parity_tests.loop.journal import Writer
 from parity_tests.loop.numbers.probe import Probe
@@ -84,7 +84,8 @@ class Steps:
         recording = self.recording
         if not self._journal:
             self._journal = Writer(self._mailbox)
-            keep_telling(self._journal.append, lambda: recording.ranks > 1)
+            self._lookout = Lookout(self._journal.append, lambda: recording.ranks > 1)
+            self._lookout.start()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             recording.rank = torch.distributed.get_rank()
             recording.ranks = torch.distributed.get_world_size()
@@ -100,6 +101,7 @@ class Steps:
         recording = self.recording
         if not self._journal or recording.has_ended:
             return
+        self._lookout.dismiss()
         self.monitor.pause()
         self.modules.add_returned(returned)
         self.look_at_buffers(is_going_forward=not self.modules.is_going_forward)
