@@ -34,15 +34,17 @@ WITHOUT_A_MARK = {
 }
 
 
-# A check takes a second, so `make test` has a loop for each cause, and the right ones of most use.
+# A check takes a second or two, so `make test` has only a few loops for each law.
 QUICK = {
-    *{loop.causes[-1]: loop for loop in reversed(loops_in(faulty))}.values(),
-    recipes.accumulation,
+    faulty.decays_weights_on_a_skip_too,
+    faulty.pins_the_scale,
+    faulty.replaces_nan_in_one_layer,
+    faulty.skips_update_too_for_a_bad_norm,
+    faulty.steps_on_scaled_gradients,
+    faulty.trains_in_bfloat16_inside_a_region,
+    faulty.unscales_float16_weights,
     right.adversaries_with_one_scaler,
     right.bfloat16_with_no_scaler,
-    right.scheduler_that_moves_in_a_skipped_step_too,
-    right.statistics_of_the_gradients,
-    right.weights_that_are_normalised_after_each_step,
 }
 long = pytest.mark.long
 
@@ -114,6 +116,7 @@ def test_an_endless_loop_is_stopped_although_it_swallows_exceptions():
     assert "stopped after step 4" in report.verdict
 
 
+@long
 def test_without_a_number_of_steps_a_script_must_end_but_a_function_need_not(monkeypatch):
     monkeypatch.setattr(check, "_MOST_STEPS", 4)
     assert check_loop(endless)
@@ -140,13 +143,14 @@ def averaging(move, *, at_each_batch):
                 move(average, list(model.parameters()))
 
 
+@long
 @pytest.mark.parametrize(
     ("move", "at_each_batch"),
     [
         (lambda old, new: old[0].mul_(0.9).add_(new[0].data, alpha=0.1), True),
-        pytest.param(lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False, marks=long),
-        pytest.param(lambda old, new: old[0].sub_(0.1 * (old[0] - new[0])), False, marks=long),
-        pytest.param(lambda old, new: torch._foreach_lerp_(old, new, 0.1), False, marks=long),
+        (lambda old, new: old[0].copy_(0.9 * old[0] + 0.1 * new[0]), False),
+        (lambda old, new: old[0].sub_(0.1 * (old[0] - new[0])), False),
+        (lambda old, new: torch._foreach_lerp_(old, new, 0.1), False),
     ],
 )
 def test_a_moving_average_that_moves_too_often_is_named(move, at_each_batch):
@@ -263,9 +267,9 @@ def times(factor, count):
     ("loop", "words"),
     [
         (lambda: None, "never takes a step"),
-        (endless_with_no_scaler, "never takes a step"),
+        pytest.param(endless_with_no_scaler, "never takes a step", marks=long),
         (in_float32, "uses no mixed precision"),
-        (scales_by_hand, "in a way of its own"),
+        pytest.param(scales_by_hand, "in a way of its own", marks=long),
         (lambda: train(*setup(), batches(2)), "too few steps: 2"),
         (lambda: train(*setup(lr=0)), "no weight ever moves"),
         pytest.param(
@@ -291,7 +295,7 @@ def times(factor, count):
         ),
         pytest.param(drops_the_scaled_loss, "injected at step 2 reached no optimizer", marks=long),
         pytest.param(keeps_a_layer_in_float16, "gradients pass through float16", marks=long),
-        (has_its_own_randomness, "not repeatable"),
+        pytest.param(has_its_own_randomness, "not repeatable", marks=long),
     ],
 )
 def test_a_loop_that_shows_nothing_does_not_pass(loop, words):

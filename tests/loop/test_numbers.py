@@ -61,6 +61,7 @@ def test_the_operator_is_named_with_its_line_and_its_fix(function, cause, operat
     assert fault.fix == _FIXES[kind]
 
 
+@pytest.mark.long
 def test_infinities_that_are_absorbed_are_not_blamed_for_a_later_overflow():
     fault = only_fault(LOSS, loops.through, loops.after_harmless_infinities, 3)
     assert "mm in 1 (Layer), which gives inf in float16" in fault.seen
