@@ -82,7 +82,10 @@ def test_inherited_files_and_memory(confined, tmp_path, is_confined):
 @pytest.mark.parametrize(
     ("ending", "status"), [("return", 3), ("exit", 4), ("raise", 1), ("die", -signal.SIGTERM)]
 )
-def test_how_a_run_ends(sandbox, tmp_path, ending, status):
+def test_how_a_run_ends(sandbox, tmp_path, request, ending, status):
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # the run must not get it
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, before))
+
     def work():
         print("out", sys.stdin.read())
         print("err", file=sys.stderr)

@@ -162,6 +162,8 @@ class Sandbox(ExitStack):
             kernel.filter_calls(table.seccomp_program())
             inherited.separate(keep=line.fileno())
             atexit._clear()
+            for ending in (signal.SIGTERM, signal.SIGHUP):  # the caller may handle them
+                signal.signal(ending, signal.SIG_DFL)
             os.environ.update(libraries.VARIABLES)
             os.environ[clients.KEEPER] = f"{port} {secret} {os.getpid()}"
             libraries.adapt_libraries()
