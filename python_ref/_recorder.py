@@ -1,7 +1,8 @@
 """`Recorder` writes a trace of a training run, for `amp-parity compare`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from itertools import count
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TextIO
@@ -61,10 +62,17 @@ class Recorder:
                 self._write(start)
             self._cleanup = cleanup.pop_all()
 
-    def inputs(self, *batch: torch.Tensor) -> None:
-        """Adds the inputs of this step."""
+    def inputs(self, *batch: torch.Tensor | Mapping[str, Any]) -> None:
+        """Adds inputs to this step: tensors by their position, and a mapping's by their names."""
         inputs = self._noted["inputs"]
-        inputs |= {str(index): summary(t) for index, t in enumerate(batch, len(inputs))}
+        for part in batch:
+            if not isinstance(part, torch.Tensor | Mapping):
+                kind = type(part).__name__
+                raise TypeError(f"inputs got a {kind}. Call inputs(*tensors) or inputs(mapping).")
+            named = part if isinstance(part, Mapping) else {str(len(inputs)): part}
+            for name, value in named.items():
+                if isinstance(value, torch.Tensor):
+                    inputs[_unused(str(name), inputs)] = summary(value)
 
     def note(self, name: str, tensor: torch.Tensor) -> None:
         """Adds any tensor to this step. A name that comes again gets a number."""
@@ -130,6 +138,12 @@ class Recorder:
     def _write(self, line: dict[str, Any]) -> None:
         self._file.write(text_of(line))
         self._file.flush()  # so that a killed run leaves all its steps
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    """Each name is counted by itself, so that the order of a mapping's keys does not matter."""
+    numbered = (f"{name} #{times}" if times > 1 else name for times in count(1))
+    return next(free for free in numbered if free not in taken)
 
 
 def _precision_of(loss: torch.Tensor | float) -> str | None:

@@ -9,6 +9,11 @@ import msgspec
 from parity_tests.traces.trace import Header, Line, RepeatedLine, Summary, Tensors
 
 _UNSAMPLED = "The weights may have parted at a step whose tensors were not recorded."
+_LAST_BITS = 2**-20  # of a float32
+_SEEDING = (
+    "Seed both just before the loop. Making a DataLoader's iterator draws a number, so take the "
+    "batches before seeding, or give the loader its own generator=torch.Generator()."
+)
 
 
 class Divergence(msgspec.Struct):
@@ -150,13 +155,20 @@ def _of_the_forward_pass(one: RunState, other: RunState) -> str:
         if len(drawing) == 1:
             return f"Only {drawing[0]} drew random numbers. The other may be in evaluation mode."
         if drawing and one.before.random != other.before.random:
-            return "The random generators differ, and so does dropout. Seed both before the loop."
+            return f"The random generators differ, and so does dropout. {_SEEDING}"
         if drawing and want.random != got.random:
-            return "One run draws more random numbers than the other, so dropout differs."
+            return f"One run draws more random numbers, so dropout differs. {_SEEDING}"
     if one.before and one.before.parameters is None:
         return _UNSAMPLED
-    unseen = "" if want.inputs and got.inputs else " The inputs were not recorded, and may differ."
-    return f"The weights are equal, and the forward pass differs.{unseen}"
+    return f"The weights are equal, and the forward pass differs.{_of_unseen_inputs(want, got)}"
+
+
+def _of_unseen_inputs(want: Line, got: Line) -> str:
+    if not want.inputs or not got.inputs:
+        return " The inputs were not recorded, and may differ."
+    if want.inputs.keys() != got.inputs.keys():
+        return " The inputs were recorded under other names, and may differ. Record them alike."
+    return ""
 
 
 def _of_a_skip(one: RunState, other: RunState) -> str:
@@ -166,7 +178,7 @@ def _of_a_skip(one: RunState, other: RunState) -> str:
         return f"{skipping.name} did not step its optimizer, though its gradients are finite."
     return (
         f"{stepping.name} missed a skip: it stepped where {skipping.name} found an overflow. "
-        "Line only through the scaler."
+        "Step only through the scaler."
     )
 
 
@@ -181,6 +193,12 @@ def _of_the_gradients(right: Tensors, wrong: Tensors, scale: float) -> str:
         return (
             f"All gradients differ by a factor of {ratios[0]:.4g}, at a scale of {scale:g}. "
             "Compare the clipping, which must come after unscaling, and what divides the loss."
+        )
+    if is_one_factor and all(abs(ratio - 1) < _LAST_BITS for ratio in ratios):
+        return (
+            "The loss is equal, and the gradients differ only in their last bits. If they are "
+            "clipped, give both the parameters in the same order, since their norm is a sum. "
+            "Or else the backward pass differs."
         )
     return (
         "The loss is equal, so the backward pass differs, or what is done to the gradients. "

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import sys
+from collections import UserDict
 from unittest.mock import Mock
 
 import pytest
@@ -43,6 +44,8 @@ def train(file, fault="", steps=6, every=1):
             scaler.unscale_(optimizer)
             if fault == "clip":
                 nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            for parameter in model.parameters() if fault == "last bit" else ():
+                parameter.grad *= 1 + 2**-23
             optimizer.param_groups[0]["lr"] *= 0.5 if is_due and fault == "rate" else 1
             optimizer.step() if fault == "skip" else scaler.step(optimizer)
             scaler.update()
@@ -70,11 +73,12 @@ def test_equal_runs_have_parity(right, tmp_path, capsys):
     [
         ("weights", 0, "3.bias", "start from other weights"),
         ("batch", 4, "input 0", "other batches"),
-        ("seed", 1, "loss", "random generators differ"),
+        ("seed", 1, "loss", "a DataLoader's iterator"),
         ("eval", 1, "loss", "evaluation mode"),
         ("autocast", 4, "1.running_mean", "Autocast is off in"),
         ("uncleared", 2, "3.bias.grad", "cleared in each step"),
         ("clip", 1, "3.bias.grad", "Compare the clipping"),
+        ("last bit", 1, "3.bias.grad", "the parameters in the same order"),
         ("skip", 3, "skip", "missed a skip"),
         ("interval", 2, "scale", "other settings"),
         ("rate", 4, "0.weight", "learning rates are [0.005]"),
@@ -115,6 +119,30 @@ def test_what_only_one_side_has_is_named_and_is_no_parity(right, tmp_path, optio
     found = TraceComparison(right, train(tmp_path / "other", **options))
     assert (found.exit_status, found.verdict[:10]) == (2, "INCOMPLETE")
     assert words in found.verdict
+
+
+def with_inputs(file, *batches, loss=1.0):
+    with Recorder(file, nn.ParameterList([torch.ones(1)]), []) as recorder:
+        for batch in batches:
+            recorder.inputs(batch)
+        recorder.record(loss)
+    return file
+
+
+def test_inputs_are_compared_by_name_in_any_order(tmp_path):
+    one, two = torch.ones(1), torch.ones(2)
+    named = with_inputs(tmp_path / "a", UserDict(x=one, y=two, text=["a"]), {"x": two, "y": one})
+
+    def against(*batches, **options):
+        return TraceComparison(named, with_inputs(tmp_path / "b", *batches, **options))
+
+    equal = against({"y": two, "x": one}, {"y": one, "x": two})
+    assert (equal.divergence, equal.fields()["only_one_side_has"]) == (None, [])
+    assert against({"y": two, "x": one}, {"y": two, "x": two}).divergence.what == "input y #2"
+    assert against(one, two, two, one).verdict.startswith("INCOMPLETE")
+    assert "under other names" in against(one, two, two, one, loss=2.0).divergence.cause
+    with pytest.raises(TypeError, match=r"got a list\. Call inputs\(\*tensors\)"):
+        against([one, two])
 
 
 def test_a_gradient_that_only_one_side_has_is_a_difference(right):

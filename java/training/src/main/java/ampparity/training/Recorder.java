@@ -115,11 +115,30 @@ public final class Recorder implements AutoCloseable {
     return this;
   }
 
-  /** Adds the inputs of this step. */
+  /** Adds inputs to this step, by their position. */
   public void inputs(Tensor... batch) {
     for (Tensor tensor : batch) {
-      inputs.put(Integer.toString(inputs.size()), Summary.of(tensor));
+      addInput(Integer.toString(inputs.size()), tensor);
     }
+  }
+
+  /** Adds inputs to this step, by their names, in any order. A null value is passed over. */
+  public void inputs(Map<String, Tensor> batch) {
+    batch.forEach(
+        (name, tensor) -> {
+          if (tensor != null) {
+            addInput(name, tensor);
+          }
+        });
+  }
+
+  /** Each name is counted by itself, so that the order of a map's keys does not matter. */
+  private void addInput(String name, Tensor tensor) {
+    String free = name;
+    for (int times = 2; inputs.containsKey(free); times++) {
+      free = name + " #" + times;
+    }
+    inputs.put(free, Summary.of(tensor));
   }
 
   /** Adds any tensor to this step. A name that comes again gets a number. */

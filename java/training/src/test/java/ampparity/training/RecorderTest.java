@@ -63,6 +63,18 @@ class RecorderTest {
         .doesNotContain("#3");
   }
 
+  @Test
+  void namedInputsAreNumberedWhenTheyComeAgain() throws IOException {
+    try (Recorder recorder = new Recorder(file, model, List.of(), scaler)) {
+      recorder.inputs(Map.of("x", torch.ones(1), "y", torch.ones(2)));
+      recorder.inputs(Map.of("x", torch.ones(3), "y", torch.ones(4)));
+      recorder.record(1.0);
+    }
+    JsonObject inputs = lastLine().getAsJsonObject("inputs");
+    assertThat(inputs.keySet()).containsExactlyInAnyOrder("x", "y", "x #2", "y #2");
+    assertThat(inputs.getAsJsonObject("x #2").get("sum").getAsDouble()).isEqualTo(3);
+  }
+
   /** As loading a checkpoint of that step would. */
   private void restartAt(int step) {
     if (optimizer != null) {
