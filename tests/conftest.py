@@ -33,20 +33,26 @@ def leak_rounds(monkeypatch, request):
         monkeypatch.setattr("parity_tests.cases.memory.ROUNDS", (4,))
 
 
+def install_without_dependencies(folder, *pinned):
+    """Among those is torch, of which a second copy would take gigabytes."""
+    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", sys.executable]
+    result = run([*install, "--target", folder, "--no-deps", *pinned], ROOT)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.fixture(scope="session")
 def transformers(tmp_path_factory):
-    """The folder that it is installed in."""
-    return installed_apart(ROOT / "examples/fine_tuning/requirements.txt", tmp_path_factory)
+    """The folder that it is installed in, with peft."""
+    folder = installed_apart(ROOT / "examples/fine_tuning/requirements.txt", tmp_path_factory)
+    install_without_dependencies(folder, "peft==0.22.0", "accelerate==1.16.0")
+    return folder
 
 
 @pytest.fixture(scope="session")
 def frameworks(tmp_path_factory):
-    """A PYTHONPATH that adds them to our own torch, of which a second copy would take gigabytes."""
+    """A PYTHONPATH that adds them to our own torch."""
     folder = tmp_path_factory.mktemp("frameworks") / "site-packages"
-    install = [Path(sys.executable).with_name("uv"), "pip", "install", "--python", sys.executable]
-    pinned = ["--no-deps", "-r", ROOT / "tests/loop/loops/frameworks.txt"]
-    result = run([*install, "--target", folder, *pinned], ROOT)
-    assert result.returncode == 0, result.stderr
+    install_without_dependencies(folder, "-r", ROOT / "tests/loop/loops/frameworks.txt")
     return f"{ROOT}:{folder}"
 
 
