@@ -10,8 +10,10 @@ import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.Arrays;
 import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.Optional;
+import java.util.zip.CRC32;
 
 /**
  * These are the kinds of file that we write, each told by its format, as in
@@ -22,7 +24,12 @@ enum FileKind {
   MODEL("an exported model", "amp-parity-model"),
   WEIGHTS("a file of weights", "pt"), // the format that Hugging Face requires
   TENSORS("a file of plain tensors", "pt"),
-  TRACE("a trace", "amp-parity-trace");
+  TRACE("a trace", "amp-parity-trace"),
+  /** Hugging Face's JSON has no room for a mark, so the weights beside it have its checksum. */
+  CONFIG("a configuration", "");
+
+  static final List<String> BESIDE_A_CONFIG =
+      List.of("model.safetensors", "adapter_model.safetensors");
 
   /** This is the key of the metadata that only plain tensors have. */
   static final String CONTENT = "content";
@@ -52,13 +59,37 @@ enum FileKind {
     return Optional.empty();
   }
 
+  /** Returns what the metadata of the weights has under the name of a configuration. */
+  static String markOf(byte[] config) {
+    CRC32 crc = new CRC32();
+    crc.update(config);
+    return Checksum.digits(crc);
+  }
+
   /** Reads only the start of the file, so that a truncated one is still known. */
   boolean recognises(Path file) throws IOException {
+    if (this == CONFIG) {
+      return isMarkedBeside(file);
+    }
     try (InputStream in = Files.newInputStream(file)) {
       return this == TRACE
           ? format.equals(textsIn(objectIn(firstLine(in))).get("format"))
           : of(metadata(in)).equals(Optional.of(this));
     }
+  }
+
+  private static boolean isMarkedBeside(Path config) throws IOException {
+    String mark = markOf(Files.readAllBytes(config));
+    for (Path weights : BESIDE_A_CONFIG.stream().map(config::resolveSibling).toList()) {
+      if (Files.isRegularFile(weights)) {
+        try (InputStream in = Files.newInputStream(weights)) {
+          if (metadata(in).getOrDefault(config.getFileName().toString(), "").contains(mark)) {
+            return true;
+          }
+        }
+      }
+    }
+    return false;
   }
 
   private static String firstLine(InputStream in) throws IOException {
