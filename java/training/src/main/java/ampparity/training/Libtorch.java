@@ -75,6 +75,12 @@ public final class Libtorch {
     }
   }
 
+  /** Returns an error's message without libtorch's stack of C++ frames, or a final full stop. */
+  static String reasonOf(RuntimeException error) {
+    String message = String.valueOf(error.getMessage());
+    return message.split("\nException raised from", 2)[0].strip().replaceFirst("\\.$", "");
+  }
+
   /** Another version would fail to link, or crash. Only a wheel says which it is. */
   private static void requireTheBindingsVersion(Path folder) {
     Path file = folder.resolveSibling("version.py");

@@ -57,7 +57,10 @@ record Summary(String dtype, List<Long> shape, String digest, Object sum, Object
   }
 
   static String dtypeOf(Tensor tensor) {
-    ScalarType dtype = tensor.scalar_type().intern();
+    return nameOf(tensor.scalar_type().intern());
+  }
+
+  static String nameOf(ScalarType dtype) {
     return switch (dtype) {
       case Byte -> "uint8";
       case Char -> "int8";

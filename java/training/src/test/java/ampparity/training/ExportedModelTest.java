@@ -96,16 +96,8 @@ class ExportedModelTest {
     Path stored = STORED.resolve("model.safetensors");
     try (SafetensorsReader reader = SafetensorsReader.open(stored)) {
       String description = reader.metadata().get("model").replace("2.10.0", libtorch);
-      return modelOf(Safetensors.read(stored), description);
+      return HandMade.load(folder, "1", Safetensors.read(stored), description);
     }
-  }
-
-  private ExportedModel modelOf(Map<String, Tensor> tensors, String description)
-      throws IOException {
-    Path file = folder.resolve("model");
-    SafetensorsWriter.write(
-        file, tensors, Map.of("format", "amp-parity-model", "version", "1", "model", description));
-    return ExportedModel.load(file);
   }
 
   /** In Python the modules are words, mask, body and head. The head shares the others' tensors. */
@@ -113,7 +105,7 @@ class ExportedModelTest {
   void parametersAndBuffersComeInPythonsOrderAndEachOnce() throws IOException {
     String description =
         """
-        {source: '', weights: [
+        {precision: fp32, libtorch: '', weights: [
           {name: 'words.weight', role: parameter, aliases: ['head.weight']},
           {name: 'body.weight', role: parameter, aliases: []},
           {name: 'head.bias', role: parameter, aliases: []},
@@ -125,7 +117,7 @@ class ExportedModelTest {
         List.of("words.weight", "body.weight", "head.bias", "mask.ones", "body.mean")) {
       tensors.put(name, torch.zeros(tensors.size() + 1L));
     }
-    try (ExportedModel tied = modelOf(tensors, description)) {
+    try (ExportedModel tied = HandMade.load(folder, "2", tensors, description)) {
       assertThat(sizes(tied.parameters())).containsExactly(1L, 2L, 3L);
       assertThat(sizes(tied.buffers())).containsExactly(4L, 5L);
       Checkpoint.saveWeights(folder.resolve("weights"), tied);
