@@ -52,7 +52,7 @@ JAVA = {
     "training.Devices": "choose",
     "training.EncoderLayer": "forward parameters buffers",
     "training.ExportedModel": "load acceptOtherLibtorch precision forward outputs parameters "
-    "buffers close",
+    "buffers savePretrained close",
     "training.Gradients": "clipNorm",
     "training.Libtorch": "use",
     "training.NamedTensors": "parametersOf",

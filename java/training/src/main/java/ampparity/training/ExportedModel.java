@@ -45,9 +45,7 @@ public final class ExportedModel extends Module {
 
   final Set<String> unsavedBuffers;
 
-  /** This is that field of the description, unchecked. It is JSON's null if there is none. */
-  final JsonElement pretrained;
-
+  private final JsonElement pretrained;
   private final Precision precision;
   private final String libtorch;
   private final PythonsSettings settings;
@@ -157,6 +155,20 @@ public final class ExportedModel extends Module {
     return run(Inputs.of(inputs));
   }
 
+  /**
+   * Writes the folder that Hugging Face's {@code save_pretrained} would, for {@code
+   * from_pretrained} or PEFT to load. The tensors of a module around that model go into {@code
+   * wrapper.safetensors}. Each file is replaced atomically.
+   *
+   * @throws CheckpointException if the folder would load as another model, if it holds a model that
+   *     we did not save, or if a good save would be spoilt with inf or NaN. Nothing is written
+   *     then.
+   */
+  public void savePretrained(Path folder) throws IOException {
+    requireOpen();
+    Pretrained.save(folder, this, pretrained);
+  }
+
   @Override
   public TensorVector parameters() {
     return parameters(true);
@@ -223,9 +235,7 @@ public final class ExportedModel extends Module {
   }
 
   private Map<String, Tensor> run(Inputs inputs) {
-    if (isNull()) {
-      throw new IllegalStateException("This model is closed. Close it after its last use.");
-    }
+    requireOpen();
     Outputs outputs;
     try (PointerScope scope = new PointerScope()) {
       boolean isTraining = is_training();
@@ -244,6 +254,12 @@ public final class ExportedModel extends Module {
   private static Tensor first(List<Tensor> outputs) {
     outputs.stream().skip(1).forEach(Tensor::close);
     return outputs.get(0);
+  }
+
+  private void requireOpen() {
+    if (isNull()) {
+      throw new IllegalStateException("This model is closed. Close it after its last use.");
+    }
   }
 
   private void requireLibtorch() {

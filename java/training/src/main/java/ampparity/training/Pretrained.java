@@ -52,7 +52,7 @@ final class Pretrained {
         Description parsed = SafetensorsReader.STRICT.fromJson(description, Description.class);
         pretrained = new Pretrained(folder, parsed, Weights.of(model));
       } catch (RuntimeException malformed) {
-        String reason = String.valueOf(malformed.getMessage()).lines().findFirst().orElse("");
+        String reason = Libtorch.reasonOf(malformed).lines().findFirst().orElse("");
         throw refusal(folder, "Its file is malformed (" + reason + "). Export it again.");
       }
       pretrained.requireNothingIsLost();
