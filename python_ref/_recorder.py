@@ -10,6 +10,7 @@ from typing import Any, Self, TextIO
 import torch
 from torch.optim import Optimizer
 
+from python_ref._detail import Detail
 from python_ref._digest import digest, number, of_bytes, summary
 from python_ref._files.kinds import TRACE_FORMAT
 from python_ref._files.trace import open_trace, text_of
@@ -42,6 +43,8 @@ class Recorder:
         self._rates: dict[Optimizer, list[float]] = {}  # of those that have stepped
         self._noted: dict[str, dict[str, Any]] = {"inputs": {}, "tensors": {}}
         self._unsampled: dict[str, Any] | None = None  # the last step, if it lacks the tensors
+        self._detailed: set[int] = set()
+        self._detail: Detail | None = None  # of the step that is under way
         header = {
             "format": TRACE_FORMAT, "version": 2,
             "libtorch": torch.__version__.partition("+")[0],
@@ -61,6 +64,17 @@ class Recorder:
                 self._write(header)
                 self._write(start)
             self._cleanup = cleanup.pop_all()
+
+    def detail(self, step: int) -> Self:
+        """Records each operator of the model in that step, so that `compare` can name one.
+
+        Steps count from 1. That step takes longer, and has the same bits. Returns this recorder.
+        """
+        if step < 1:
+            raise ValueError(f"Steps count from 1, so there is no step {step} to record in detail.")
+        self._detailed.add(step)
+        self._start_detail()
+        return self
 
     def inputs(self, *batch: torch.Tensor | Mapping[str, Any]) -> None:
         """Adds inputs to this step: tensors by their position, and a mapping's by their names."""
@@ -88,16 +102,19 @@ class Recorder:
             "rates": [number(rate) for o in self._optimizers for rate in self._rates.get(o, [])],
             "precision": _precision_of(losses[0]) if losses else None,
             **self._noted,
+            **self._end_detail(),
         }
         is_sampled = self._step % self._every == 0
         self._write(line | self._gradients() | self._weights() if is_sampled else line)
         self._unsampled = None if is_sampled else line
         self._rates, self._noted = {}, {"inputs": {}, "tensors": {}}
+        self._start_detail()
 
     def close(self) -> None:
         """Writes the last step again with the model's tensors, if it was not sampled."""
         line, self._unsampled = self._unsampled, None
         with self._cleanup:
+            self._end_detail()
             if line and not self._rates:  # or else the weights are those of a later step
                 gradients = self._gradients()
                 is_cleared = not any(g["norm"] for g in gradients["gradients"].values())
@@ -108,6 +125,14 @@ class Recorder:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _start_detail(self) -> None:
+        if self._step + 1 in self._detailed and not self._detail:
+            self._detail = Detail(self._model)
+
+    def _end_detail(self) -> dict[str, Any]:
+        detail, self._detail = self._detail, None
+        return {"detail": detail.close()} if detail else {}
 
     def _state(self) -> dict[str, Any]:
         scale = 1.0 if self._scaler is None else float(self._scaler.get_scale())

@@ -82,15 +82,22 @@ def train(
     if checkpoint:  # it may be the one that is resumed, which the run then carries forward
         require_safe([*outputs, Output(checkpoint, CHECKPOINT)], [weights])
 
-    from parity_tests.train.training import Training  # here, since it imports numpy and rich
+    # Here, since they import numpy and rich.
+    from parity_tests.train.replay import name_the_operators
+    from parity_tests.train.training import Training
 
     with ExitStack() as stack:
         log.info("Starting torch, the reference and Java")
-        sides, model = Sides(stack, kinds, natives == "wheel", device), None
+        processes = stack.enter_context(ExitStack())
+        sides, model = Sides(processes, kinds, natives == "wheel", device), None
         if settings.is_users_model:
-            model = UserModel(settings, start_source(stack), stack, ranks)
+            model = UserModel(settings, start_source(processes), stack, ranks)
         training = Training(sides, settings, model)
-        status = reports.deliver(report := training.run())
+        report = training.run()
+        if not (save or checkpoint):
+            processes.close()  # which leaves their memory to a second run
+        name_the_operators(report, sides, model)
+        status = reports.deliver(report)
         try:
             if report.stopped_in is not None:
                 unsaved = "\nNothing was saved." if save or checkpoint else ""

@@ -11,6 +11,7 @@ from parity_tests.output.text import count, one_line, table
 from parity_tests.traces.divergence import Divergence, Measure, RunState, first_divergence
 from parity_tests.traces.health import Health
 from parity_tests.traces.history import Point, extend
+from parity_tests.traces.operators import OF_THE_PASSES, explain
 from parity_tests.traces.trace import Line
 
 INCOMPLETE = "INCOMPLETE: all that both traces have is identical, but"
@@ -73,6 +74,8 @@ class Comparison(BaseReport):
         if side.divergence:
             return None
         side.divergence = first_divergence(first, other, measure)
+        if side.divergence and side.divergence.part in OF_THE_PASSES:
+            explain(side.divergence, first, other)
         return side.divergence
 
     def count_step(self, runs: list[RunState]) -> None:
@@ -147,7 +150,8 @@ class Comparison(BaseReport):
 
     def causes(self) -> list[str]:
         found = (side.divergence for side in self.sides.values())
-        return list(dict.fromkeys(one_line(f"Likely cause: {d.cause}") for d in found if d))
+        texts = (text for d in found if d for text in (f"Likely cause: {d.cause}", d.detail))
+        return list(dict.fromkeys(one_line(text) for text in texts if text))
 
     def columns(self, name: str, side: Side) -> dict[str, str]:
         last = side.history[-1]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -16,12 +17,22 @@ _SEEDING = (
 )
 
 
+class FirstOperator(msgspec.Struct):
+    name: str
+    module: str
+    line: str
+    direction: str  # forward or backward
+    run: str  # the one that it was seen in
+
+
 class Divergence(msgspec.Struct):
     step: int
     what: str  # a tensor's name, or loss, skip or scale
     size: str
     part: str  # the field of the trace
     cause: str = ""
+    operator: FirstOperator | None = None
+    detail: str = ""  # what the operators show, or why they show nothing
 
     def __str__(self) -> str:
         when = "at the start" if self.part == "start" else f"after step {self.step}"
@@ -72,10 +83,9 @@ def _differences(one: RunState, other: RunState, measure: Measure) -> Iterator[D
             right, wrong, what, size = rights.get(name), wrongs.get(name), label.format(name), ""
             if right is None or wrong is None:
                 size = f"only {(one if right else other).name} has it" if is_of_model else ""
-            elif (right.dtype.lower(), right.shape) != (wrong.dtype.lower(), wrong.shape):
-                size = f"it is {wrong.dtype} {[*wrong.shape]}, not {right.dtype} {[*right.shape]}"
-            elif right.digest.lower() != wrong.digest.lower():
-                size = measure(what) if measure and is_of_model else _estimate(right, wrong)
+            else:
+                exactly = partial(measure, what) if measure and is_of_model else None
+                size = size_of(right, wrong, exactly)
             if size:
                 yield Divergence(want.step, what, size, part)
 
@@ -99,6 +109,15 @@ def _differences(one: RunState, other: RunState, measure: Measure) -> Iterator[D
     yield from of_tensors("gradients", "{}.grad", -1)
     yield from of_values("scale", "scale")
     yield from of_tensors("parameters")
+
+
+def size_of(right: Summary, wrong: Summary, exactly: Callable[[], str] | None = None) -> str:
+    """Says by how much two tensors differ. It is empty if they are equal."""
+    if (right.dtype.lower(), right.shape) != (wrong.dtype.lower(), wrong.shape):
+        return f"it is {wrong.dtype} {[*wrong.shape]}, not {right.dtype} {[*right.shape]}"
+    if right.digest.lower() == wrong.digest.lower():
+        return ""
+    return exactly() if exactly else _estimate(right, wrong)
 
 
 def _estimate(right: Summary, wrong: Summary) -> str:

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from parity_tests.errors import CouldNotRun
 from parity_tests.output.text import one_line
 from parity_tests.traces.comparison import INCOMPLETE, Comparison
-from parity_tests.traces.divergence import RunState
+from parity_tests.traces.divergence import Divergence, RunState
+from parity_tests.traces.operators import OF_THE_PASSES
 from parity_tests.traces.trace import Line, RepeatedLine, Trace
 
 
@@ -54,7 +55,8 @@ class TraceComparison(Comparison):
             if len(runs) == 2:
                 self._set_aside_other_names(runs)
                 self._set_aside_cleared_gradients(runs)
-                self.compare(runs[0], runs[1])
+                if found := self.compare(runs[0], runs[1]):
+                    _ask_for_detail(found, runs)
             self.count_step(runs)
 
     def _set_aside_other_names(self, runs: list[RunState]) -> None:
@@ -104,6 +106,15 @@ class TraceComparison(Comparison):
             "divergence": self.divergence,
             "only_one_side_has": self._one_sided.remarks(),
         }
+
+
+def _ask_for_detail(found: Divergence, runs: list[RunState]) -> None:
+    if found.part in OF_THE_PASSES and not found.detail:
+        lacking = " and ".join(run.name for run in runs if not run.now.detail)
+        found.detail = (
+            f"To see the first operator that differs, call recorder.detail({found.step}) before "
+            f"the loop, and record {lacking} again. In Java, that needs an ExportedModel."
+        )
 
 
 def _with_gradients(line: Line) -> set[str]:

@@ -20,7 +20,8 @@ _VERSIONS = (1, 2)
 _LONGEST_LINE = 2**26
 # msgspec counts a list's items once it has built them, at up to 16 times the size of their text.
 _LONG_LIST = re.compile(rb"\[[^\[\]]{%d}" % 2**20)
-_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_NO_DETAIL = msgspec.Raw()
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -58,6 +59,7 @@ class Line(msgspec.Struct, frozen=True):
     rates: list[float] | None = None
     precision: str | None = None
     random: str | None = None
+    detail: msgspec.Raw = _NO_DETAIL  # it is read only to explain, so its damage changes no verdict
 
     @property
     def is_finite(self) -> bool:
@@ -81,7 +83,7 @@ class Trace:
         self._texts = self._numbered_texts()
         try:
             self.header = read_header(next(self._texts, (0, b""))[1].removeprefix(BOM_UTF8))
-        except (*_UNREADABLE, MemoryError):
+        except (*UNREADABLE, MemoryError):
             self.header = Header("", 0)
         if self.header.format != TRACE_FORMAT:
             raise CouldNotRun(f"{path} is not a trace. Give a file that a Recorder has written.")
@@ -104,7 +106,7 @@ class Trace:
                 else:
                     order = f"step {line.step} comes after step {held.step}"
                     raise CouldNotRun(f"{where}: {order}. Give each run a file.")
-        except _UNREADABLE as error:
+        except UNREADABLE as error:
             if text.endswith(b"\n"):
                 self.damage = f"{where}: {error}. docs/formats.md has the format."
             else:

@@ -46,6 +46,9 @@ class WatchedTrainer(Trainer):
             "trace": self._new_lines(),
         }
 
+    def detail(self, step: int) -> None:
+        self._recorder.detail(step)
+
     def watch(self) -> dict[str, Any]:
         """Takes a step, and returns how things stand after it."""
         self._overflowed, start = False, time.perf_counter()

@@ -37,6 +37,7 @@ class Sides:
         is_timed: bool = False,
     ) -> None:
         self.ranks, self.on_wheel = len(kinds["java"]), on_wheel
+        self._given = kinds, on_wheel, device, is_timed
         self.jobs: dict[str, list[Job]] = {side: [] for side in kinds}
         self.in_java: list[Job] = []
         libtorch = str(wheel_libtorch()) if on_wheel else ""
@@ -55,6 +56,10 @@ class Sides:
                 jobs.append(stack.enter_context(start_job(name, commands[kind], environment)))
                 if kind == "java":
                     self.in_java.append(jobs[-1])
+
+    def another(self, stack: ExitStack) -> "Sides":
+        """Starts new processes like these."""
+        return Sides(stack, *self._given)
 
     def call(self, method: str, *arguments: object, only: str = "") -> dict[str, list[Any]]:
         """Has all ranks of all sides, or of one, work at once, and returns their answers."""

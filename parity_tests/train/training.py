@@ -3,6 +3,7 @@
 import json
 import logging
 import tempfile
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -29,10 +30,18 @@ log = logging.getLogger("amp-parity")
 class Training:
     """Starts a run on all sides. With a user's model, the settings are those that it completed."""
 
-    def __init__(self, sides: Sides, settings: Settings, model: UserModel | None = None) -> None:
+    def __init__(
+        self,
+        sides: Sides,
+        settings: Settings,
+        model: UserModel | None = None,
+        detailed: Iterable[int] = (),
+    ) -> None:
         self._sides, self._model = sides, model
         settings = model.settings if model else settings
         started = sides.call("start", asdict(settings), model and str(model.folder))
+        for step in detailed:
+            sides.call("detail", step)
         torch, java = started["torch"][0], started["java"][0]
         if sides.on_wheel:
             require_wheel(java, torch)

@@ -5,8 +5,10 @@ import logging
 import math
 import tempfile
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 from parity_tests.export.command import export_loaded, load
 from parity_tests.processes.cache import cache_folder
@@ -31,6 +33,13 @@ class UserModel:
             batches = source.call("count", _MOST_STEPS * self._in_a_step)
             settings = replace(settings, steps=math.ceil(batches / self._in_a_step))
         self.settings = settings
+
+    def again(self, settings: Settings, source: Job) -> Self:
+        """Returns the same exported model, with its batches from their start in a new source."""
+        load(source, settings.workload, settings.seed, settings.threads)
+        model = copy(self)
+        model.settings, model.source = settings, source
+        return model
 
     def feed(self, sides: Sides) -> None:
         """Gives every side the batches of the next step, each rank its share."""

@@ -57,7 +57,7 @@ JAVA = {
     "training.Libtorch": "use",
     "training.NamedTensors": "parametersOf",
     "training.Prefetcher": "next close",
-    "training.Recorder": "every inputs note record close",
+    "training.Recorder": "every detail inputs note record close",
     "training.RmsProp": "",
     "training.RmsProp$Options": "defaults withWeightDecay momentum",
     "training.Safetensors": "read write",

@@ -315,6 +315,13 @@ def test_the_command_reports_before_it_saves_and_no_trouble_hides_a_difference(m
     assert ("The disk is full" in caplog.text, "Nothing was saved" in caplog.text) == (True, True)
 
 
+def test_train_says_that_our_workloads_have_no_detail(monkeypatch, capsys):
+    monkeypatch.setattr("parity_tests.cli.train.Sides", lambda *arguments: ReplayedSides())
+    compared({}, {"freeze": [3]})
+    assert train("mlp", steps=10) == 1
+    assert "written by hand in Java, so they have no detail" in capsys.readouterr().out
+
+
 def test_a_side_that_stops_hides_no_difference():
     compared()
     with pytest.raises(CouldNotRun, match=r"stopped in step 11\. The scaler gave up"):

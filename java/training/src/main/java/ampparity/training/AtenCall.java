@@ -17,7 +17,11 @@ record AtenCall(AtenOperator operator, List<Function<Frame, IValue>> arguments, 
     for (Function<Frame, IValue> argument : arguments) {
       stack.push_back(argument.apply(frame));
     }
-    operator.handle().callBoxed(stack);
+    if (frame.detail == null) {
+      operator.handle().callBoxed(stack);
+    } else {
+      frame.detail.record(operator, frame.place, stack);
+    }
     for (int i = 0; i < slots.size(); i++) {
       IValue result = stack.get(i);
       Type type = operator.results().get(i);

@@ -97,14 +97,14 @@ final class Calls implements ExportedModel.Program {
   }
 
   @Override
-  public Outputs run(boolean isTraining, Inputs inputs) {
+  public Outputs run(boolean isTraining, Inputs inputs, Detail detail) {
     List<Call> possible = inThisState(isTraining);
     for (Call call : possible) {
       Inputs fitted = call.fitted(inputs);
       if (fitted != null && call.refusal() != null) {
         throw new IllegalStateException(call.refusal());
       } else if (fitted != null) {
-        return Frame.run(call.graph(), fitted);
+        return Frame.run(call.graph(), fitted, detail);
       }
     }
     String taken =

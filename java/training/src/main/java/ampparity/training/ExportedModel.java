@@ -36,8 +36,8 @@ import org.bytedeco.pytorch.TensorVector;
 public final class ExportedModel extends Module {
   /** This is how one version of the file is run. */
   interface Program {
-    /** The outputs join the current scope. */
-    Outputs run(boolean isTraining, Inputs inputs);
+    /** The outputs join the current scope. The detail is null unless the call is recorded. */
+    Outputs run(boolean isTraining, Inputs inputs, Detail detail);
 
     /** Returns what it holds in native memory. */
     List<Pointer> parts();
@@ -46,6 +46,10 @@ public final class ExportedModel extends Module {
   final Set<String> unsavedBuffers;
 
   private final JsonElement pretrained;
+
+  /** A Recorder sets this for the time of one step. */
+  volatile Detail detail;
+
   private final Precision precision;
   private final String libtorch;
   private final PythonsSettings settings;
@@ -228,6 +232,10 @@ public final class ExportedModel extends Module {
     }
   }
 
+  boolean isOfVersion1() {
+    return program instanceof ScriptedProgram;
+  }
+
   private List<Pointer> parts() {
     List<Pointer> parts = new ArrayList<>(program.parts());
     parts.addAll(weights.parts());
@@ -242,7 +250,8 @@ public final class ExportedModel extends Module {
       requireLibtorch();
       settings.require();
       weights.requireAsExported(isTraining);
-      outputs = program.run(isTraining, inputs);
+      Detail open = detail;
+      outputs = program.run(isTraining, inputs, open != null && open.startsCall() ? open : null);
       outputs.tensors().retainReference();
     } finally {
       Reference.reachabilityFence(inputs);

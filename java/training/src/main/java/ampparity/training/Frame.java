@@ -33,6 +33,9 @@ final class Frame {
   final Boxes boxes = new Boxes();
   final Deque<Autocast> regions = new ArrayDeque<>();
 
+  final Detail detail; // null unless the run is recorded in detail
+  Graph.Place place; // of the node that runs
+
   /** A slot has a number, or a cell with a tensor or a list of tensors. */
   private final Object[] slots;
 
@@ -44,7 +47,8 @@ final class Frame {
   private Branch next;
   private Outputs outputs;
 
-  private Frame(Graph graph, Inputs inputs) {
+  private Frame(Graph graph, Inputs inputs, Detail detail) {
+    this.detail = detail;
     this.inputs = inputs;
     slots = new Object[graph.slots()];
     next = graph.start();
@@ -54,9 +58,9 @@ final class Frame {
   }
 
   /** However it ends, the regions and the grad mode are then the caller's again. */
-  static Outputs run(Graph graph, Inputs inputs) {
+  static Outputs run(Graph graph, Inputs inputs, Detail detail) {
     boolean hadGradients = GradMode.is_enabled();
-    Frame frame = new Frame(graph, inputs);
+    Frame frame = new Frame(graph, inputs, detail);
     try {
       while (frame.outputs == null) {
         frame.follow(frame.next);
@@ -83,6 +87,7 @@ final class Frame {
   }
 
   private void run(Node node) {
+    place = node.place();
     try {
       node.action().accept(this);
     } catch (Unmet unmet) {

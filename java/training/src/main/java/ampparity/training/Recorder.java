@@ -8,9 +8,11 @@ import java.io.Writer;
 import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
+import java.util.HashSet;
 import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Module;
@@ -42,6 +44,8 @@ public final class Recorder implements AutoCloseable {
   private final Map<String, Summary> inputs = new LinkedHashMap<>();
   private final Map<String, Summary> noted = new LinkedHashMap<>();
   private final OutsideParameters outside = new OutsideParameters();
+  private final Set<Long> detailed = new HashSet<>();
+  private Detail detail; // of the step that is under way
   private List<Long> regions = regionsOpened();
   private long step;
   private int every = 1;
@@ -115,6 +119,18 @@ public final class Recorder implements AutoCloseable {
     return this;
   }
 
+  /**
+   * Records each operator of an {@link ExportedModel} in that step, so that {@code compare} can
+   * name one. Steps count from 1. That step takes more time and memory, and has the same bits.
+   * Returns this recorder.
+   */
+  public Recorder detail(long step) {
+    require(step >= 1, "Steps count from 1, so there is no step " + step + " to record in detail.");
+    detailed.add(step);
+    startDetail();
+    return this;
+  }
+
   /** Adds inputs to this step, by their position. */
   public void inputs(Tensor... batch) {
     for (Tensor tensor : batch) {
@@ -169,6 +185,7 @@ public final class Recorder implements AutoCloseable {
       line.put("precision", precisionOfTheStep());
       line.put("inputs", new LinkedHashMap<>(inputs));
       line.put("tensors", new LinkedHashMap<>(noted));
+      line.putAll(endDetail());
       unsampled = step % every == 0 ? null : line;
       if (unsampled == null) {
         findOutsideParameters();
@@ -179,6 +196,7 @@ public final class Recorder implements AutoCloseable {
     }
     inputs.clear();
     noted.clear();
+    startDetail();
   }
 
   /**
@@ -192,6 +210,7 @@ public final class Recorder implements AutoCloseable {
     try (out;
         outside;
         PointerScope scope = new PointerScope()) {
+      endDetail();
       if (line != null && !model.isNull() && optimizers.stream().noneMatch(Watched::isAhead)) {
         Map<String, Summary> gradients = gradients();
         boolean areCleared = gradients.values().stream().allMatch(g -> g.norm().equals(0.0));
@@ -202,6 +221,18 @@ public final class Recorder implements AutoCloseable {
         write(line);
       }
     }
+  }
+
+  private void startDetail() {
+    if (detail == null && detailed.contains(step + 1)) {
+      detail = new Detail(model);
+    }
+  }
+
+  private Map<String, Object> endDetail() {
+    Detail ended = detail;
+    detail = null;
+    return ended == null ? Map.of() : Map.of("detail", ended.close());
   }
 
   private static void require(boolean holds, String otherwise) {

@@ -48,7 +48,7 @@ final class ScriptedProgram implements ExportedModel.Program {
   }
 
   @Override
-  public Outputs run(boolean isTraining, Inputs inputs) {
+  public Outputs run(boolean isTraining, Inputs inputs, Detail detail) {
     if (inputs.names() != null) {
       throw new IllegalArgumentException(
           "A model of version 1 has no names for its inputs. Give them in order, or export it again.");

@@ -239,7 +239,8 @@ class GraphTest {
   private long handlesOfXAtTheEnd(String nodes) {
     try (PointerScope inner = new PointerScope()) {
       Field description = Field.parse(HandMade.description(graph(nodes)).toString());
-      new Calls(description, Precision.FP32, List.of()).run(true, Inputs.of(new Tensor[] {x}));
+      new Calls(description, Precision.FP32, List.of())
+          .run(true, Inputs.of(new Tensor[] {x}), null);
       return x.use_count();
     }
   }

@@ -79,6 +79,11 @@ public final class WatchedTrainer implements AutoCloseable {
     UserModel.mirror(trainer.workload.phases().get(0).optimizer(), groups);
   }
 
+  /** Has that step recorded in detail. */
+  public void detail(long step) {
+    recorder.detail(step);
+  }
+
   /** Takes a step, and returns as JSON how things stand after it. */
   public String watch() throws IOException {
     long start = System.nanoTime();
