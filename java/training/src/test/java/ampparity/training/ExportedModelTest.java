@@ -13,6 +13,7 @@ import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Device;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
@@ -131,10 +132,41 @@ class ExportedModelTest {
   }
 
   @Test
+  void aSubmoduleInAnotherModeIsRefused() {
+    model.named_children().get("mix").eval();
+    assertThatIllegalStateException()
+        .isThrownBy(() -> outputs(batch))
+        .withMessageContainingAll("mix is in evaluation mode", "in Python before the export");
+    model.train(true);
+    assertThat(outputs(batch)).hasSize(2);
+  }
+
+  @Test
+  void convertedWeightsAreRefused() {
+    model.to(ScalarType.Double, false);
+    assertThatIllegalStateException()
+        .isThrownBy(() -> outputs(batch))
+        .withMessageContaining("words.weight has been converted to float64");
+  }
+
+  @Test
+  void movedWeightsAreRefused() {
+    // Module.to would do this for a GPU. It refuses the only other device that is always there.
+    Tensor moved = torch.ones(1L).to(new Device("meta"), ScalarType.Float);
+    model.parameters().get(1).unsafeGetTensorImpl().shallow_copy_from(moved.getIntrusivePtr());
+    assertThatIllegalStateException()
+        .isThrownBy(() -> outputs(batch))
+        .withMessageContaining("places.weight has been moved");
+  }
+
+  @Test
   void otherInputsOtherFilesAndAClosedModelAreRefused() {
     assertThatIllegalArgumentException()
         .isThrownBy(() -> outputs(batch[0]))
         .withMessageContaining("It was given int64[4, 6]");
+    assertThatIllegalArgumentException()
+        .isThrownBy(() -> model.forward(data))
+        .withMessageContaining("Give them in order");
     assertThatThrownBy(() -> ExportedModel.load(STORED.resolve("batch.safetensors")))
         .hasMessageContaining("is no exported model");
     model.close();
