@@ -8,10 +8,11 @@ import java.nio.file.Path;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
 
-/** LIBTORCH MODEL BATCH OUT: trains an exported model for ten steps, and saves its weights. */
+/** LIBTORCH MODEL BATCH OUT THREADS: trains an exported model for ten steps, and saves it. */
 public class StoredModel {
   public static void main(String[] arguments) throws Exception {
     Libtorch.use(Path.of(arguments[0]));
+    torch.set_num_threads(Integer.parseInt(arguments[4]));
     Tensor[] batch = Safetensors.read(Path.of(arguments[2])).values().toArray(Tensor[]::new);
     try (ExportedModel model = ExportedModel.load(Path.of(arguments[1]));
         Sgd sgd = new Sgd(model.parameters(), 0.1)) {

@@ -36,7 +36,8 @@ def bits(tensors):
 def test_a_stored_model_trains_to_pythons_bits(version, tmp_path):
     file = RELEASED.with_name(version) / "model.safetensors"
     command = java_command(ROOT / "tests/java/StoredModel.java")
-    result = run([*command, wheel_libtorch(), file, BATCH, "weights"], tmp_path)
+    arguments = (wheel_libtorch(), file, BATCH, "weights", torch.get_num_threads())
+    result = run([*command, *arguments], tmp_path)
     assert result.returncode == 0, result.stderr
     in_java = bits(safetensors.torch.load_file(tmp_path / "weights"))
     assert in_java == trained_in_python(file, steps=10)
