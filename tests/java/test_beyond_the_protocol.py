@@ -146,6 +146,7 @@ def run_of(dtype="float32", fused=False, clip=None):
         "dtype": dtype,
         "fused": fused,
         "clip": clip,
+        "threads": 1,
     }
 
 
@@ -168,6 +169,22 @@ def test_optimizers_equal_pythons(java, kind, run):
     assert repr(in_python.optimize(kind, GROUPS[kind], run, python_ref)) == repr(expected)
     assert repr(java.call("optimize", kind, GROUPS[kind], run)) == repr(expected)
     assert expected[-1][2] == (["update"] if run["fused"] else ["step", "update"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("threads", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "RMSprop"])
+def test_large_parameters_that_are_stepped_in_blocks_equal_pythons(java, kind, dtype, threads):
+    """Each group has shares with an odd tail, and the last size cannot be shared evenly."""
+    sizes = [threads * share for share in (131_072 + 31, 196_608 + 77, 262_143)] + [600_001]
+    factors = [[0.0, 1e-20, 0.0, 1e-18], [1e-19] * 4, CLEAN, CLEAN]  # subnormal squares first
+    run = run_of(dtype, clip=1000.0) | {"sizes": sizes, "factors": factors, "threads": threads}
+    try:
+        expected = in_python.optimize(kind, GROUPS[kind], run, torch.amp)
+    finally:
+        torch.set_num_threads(1)
+    assert repr(java.call("optimize", kind, GROUPS[kind], run)) == repr(expected)
 
 
 def test_fused_and_unfused_adam_can_be_told_apart(java):

@@ -22,17 +22,16 @@ class Host:
 
     def load(self, source):
         shutil.rmtree(self.classes, ignore_errors=True)
-        shutil.copytree(self.folder / "java/amp/src/main/resources", self.classes)
+        self.classes.mkdir()
         path = [self.classes, self.built / "classes", self.built / "test-classes", self.bridge]
         classpath = f"{jpype.java.lang.System.getProperty('java.class.path')}:{path[1]}"
         arguments = ["-proc:none", "-cp", classpath, "-d", str(self.classes), source]
-        if source.endswith(".java") and self.compiler.run(None, None, None, *arguments):
+        if source and self.compiler.run(None, None, None, *arguments):
             return False
         urls = [jpype.java.io.File(str(entry)).toURI().toURL() for entry in path]
         self.loader = jpype.java.net.URLClassLoader(urls)
         # What the mutant before may have left behind.
         jpype.JClass("org.bytedeco.pytorch.GradMode").set_enabled(True)
-        jpype.JClass("org.bytedeco.pytorch.global.torch").setGraphExecutorOptimize(True)
         driver = self.loader.loadClass("ampparity.bridge.Driver").getConstructors()[0]
         self.driver = driver.newInstance("ampparity.bridge.BundledPort")
         return True

@@ -42,7 +42,8 @@ SCOPE = "try (PointerScope scope = new PointerScope()) {"
 SCOPES = [
     (file.name, found.start())
     for file in sorted((ROOT / JAVA).glob("*.java"))
-    if file.name != "Guard.java"  # the check turns the guard off, so GuardsTest counts its pointers
+    # The check's cases of memory have no guard and only float32, so JUnit counts these pointers.
+    if file.name not in ("Guard.java", "Unscaler.java")
     for found in re.finditer(r"new PointerScope\(", file.read_text())
 ]
 

@@ -1,5 +1,6 @@
 """This child calls our jars by JPype."""
 
+import zlib
 from typing import Any
 
 import jpype
@@ -55,6 +56,7 @@ class Probes:
         dtype = getattr(torch.ScalarType, _DTYPES[run["dtype"]])
         with self._bytedeco.javacpp.PointerScope():
             torch.manual_seed(0)
+            torch.set_num_threads(run["threads"])
             weights = [torch.randn(n).to(dtype).set_requires_grad(True) for n in run["sizes"]]
             with self._optimizer(kind, groups, weights, run["fused"]) as optimizer:
                 scaler = self._scaler({"init_scale": 3.0, "growth_interval": 2})
@@ -110,10 +112,10 @@ class Probes:
                 optimizer.addGroup(vector, group["lr"], options)
         return optimizer
 
-    def _values(self, tensor: Any) -> list[float]:
+    def _values(self, tensor: Any) -> list[float] | int:
         values = jpype.JDouble[int(tensor.numel())]
         tensor.detach().to(self._torch.ScalarType.Double).data_ptr_double().get(values)
-        return list(values)
+        return list(values) if len(values) < 1000 else zlib.crc32(memoryview(values).tobytes())
 
 
 def main(channel: Channel, libtorch: str, *options: str) -> None:

@@ -1,5 +1,6 @@
 """These functions make the same runs as in_java.py."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -35,6 +36,7 @@ def optimize(kind: str, groups: list[dict[str, Any]], run: dict[str, Any], amp: 
     """Steps with random gradients, each times its factor: inf overflows, and None is none."""
     trace, dtype = [], getattr(torch, run["dtype"])
     torch.manual_seed(0)
+    torch.set_num_threads(run["threads"])
     weights = [torch.randn(size).to(dtype).requires_grad_() for size in run["sizes"]]
     groups = [group | {"params": weights[i :: len(groups)]} for i, group in enumerate(groups)]
     optimizer = getattr(torch.optim, kind)(groups, **({"fused": True} if run["fused"] else {}))
@@ -55,5 +57,10 @@ def optimize(kind: str, groups: list[dict[str, Any]], run: dict[str, Any], amp: 
             except (AssertionError, RuntimeError):
                 refused.append(name)
         tensors = [*weights, *(w.grad for w in weights if w.grad is not None)]
-        trace.append([scaler.get_scale(), norm, refused, [t.tolist() for t in tensors]])
+        trace.append([scaler.get_scale(), norm, refused, list(map(_values, tensors))])
     return trace
+
+
+def _values(tensor: torch.Tensor) -> list[float] | int:
+    values = tensor.detach().double().numpy()
+    return values.tolist() if len(values) < 1000 else zlib.crc32(values.tobytes())

@@ -109,7 +109,9 @@ public final class GradScaler {
   private Found inspect(Target target, boolean unscales) {
     boolean isUnsafe = schedule.isUnsafe(target);
     Found found =
-        unscales ? Kernels.unscale(target, (float) (1 / schedule.scale())) : Kernels.check(target);
+        unscales
+            ? Unscaler.unscale(target, (float) (1 / schedule.scale()))
+            : Unscaler.check(target);
     return isUnsafe && found == Found.FINITE ? Found.UNSAFE : found;
   }
 

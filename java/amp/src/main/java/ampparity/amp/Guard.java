@@ -1,10 +1,11 @@
 package ampparity.amp;
 
 import java.lang.ref.Reference;
+import java.util.List;
+import java.util.stream.Stream;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
-import org.bytedeco.pytorch.TensorList;
 
 /** Stops a run that torch's scaler would let be destroyed, as python_ref/state/guard.py says. */
 final class Guard {
@@ -32,9 +33,9 @@ final class Guard {
   /** Tells whether any gradient would be inf or NaN if it were multiplied. It is left as it is. */
   static boolean overflowsTimes(Target target, float factor) {
     try (PointerScope scope = new PointerScope()) {
-      TensorList parameters = new TensorList();
-      target.addParametersTo(parameters);
-      for (Tensor parameter : parameters.vec().get()) {
+      List<Tensor> parameters =
+          target.groups().stream().flatMap(group -> Stream.of(group.get())).toList();
+      for (Tensor parameter : parameters) {
         // A scope for each, or a copy of all the gradients would pile up.
         try (PointerScope each = new PointerScope()) {
           Tensor gradient = parameter.grad();

@@ -1,10 +1,12 @@
 package ampparity.amp;
 
+import java.util.ArrayList;
+import java.util.List;
 import java.util.Objects;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.OptimizerParamGroupVector;
-import org.bytedeco.pytorch.TensorList;
+import org.bytedeco.pytorch.TensorVector;
 
 /** This is either kind of optimizer, as the scaler needs it. */
 sealed interface Target {
@@ -14,8 +16,8 @@ sealed interface Target {
   /** Tells whether the other object stands for the same optimizer. */
   boolean is(Object other);
 
-  /** Adds those of all groups. A scope is open. */
-  void addParametersTo(TensorList list);
+  /** Returns the parameters of each group. They are borrowed from the optimizer. */
+  List<TensorVector> groups();
 
   void step();
 
@@ -39,11 +41,13 @@ sealed interface Target {
 
     /** {@code Optimizer.parameters()} would cover only the first group. */
     @Override
-    public void addParametersTo(TensorList list) {
+    public List<TensorVector> groups() {
       OptimizerParamGroupVector groups = optimizer.param_groups();
+      List<TensorVector> parameters = new ArrayList<>();
       for (long i = 0, count = groups.size(); i < count; i++) {
-        list.append(new TensorList(groups.get(i).params()));
+        parameters.add(groups.get(i).params());
       }
+      return parameters;
     }
 
     @Override
@@ -66,8 +70,8 @@ sealed interface Target {
     }
 
     @Override
-    public void addParametersTo(TensorList list) {
-      list.append(new TensorList(optimizer.parameters()));
+    public List<TensorVector> groups() {
+      return List.of(optimizer.parameters());
     }
 
     @Override

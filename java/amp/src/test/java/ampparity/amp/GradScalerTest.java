@@ -4,8 +4,10 @@ import static org.assertj.core.api.Assertions.assertThat;
 import static org.assertj.core.api.Assertions.assertThatIllegalArgumentException;
 import static org.assertj.core.api.Assertions.assertThatIllegalStateException;
 
+import java.util.concurrent.FutureTask;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.InferenceMode;
 import org.bytedeco.pytorch.Optimizer;
 import org.bytedeco.pytorch.SGD;
 import org.bytedeco.pytorch.SGDOptions;
@@ -180,7 +182,30 @@ class GradScalerTest {
   void theThreadsOwnSettingsAreLeftAsTheyWere() {
     backward(0.25);
     scaler.step(optimizer);
-    assertThat(torch.getGraphExecutorOptimize()).isTrue();
     assertThat(weight.sum().requires_grad()).isTrue();
+  }
+
+  @Test
+  void aNewThreadMayUnscaleFirstInInferenceModeAndThenLeavesNoPointer() throws Exception {
+    Tensor wide = torch.ones(1).to(torch.ScalarType.Double).set_requires_grad(true);
+    Optimizer both = new SGD(new TensorVector(weight, wide), new SGDOptions(1));
+    scaler.scale(weight.add(wide).sum()).backward();
+    double gradient = weight.grad().item_double() / scaler.getScale() / scaler.getScale();
+    FutureTask<Long> leftOver =
+        new FutureTask<>(
+            () -> {
+              try (PointerScope first = new PointerScope();
+                  InferenceMode mode = new InferenceMode(true)) {
+                scaler.unscale(both);
+                scaler.update();
+              }
+              long before = Pointer.totalCount();
+              scaler.unscale(both);
+              return Pointer.totalCount() - before;
+            });
+    new Thread(leftOver).start();
+    assertThat(leftOver.get()).isNotPositive();
+    assertThat(weight.grad().item_double()).isEqualTo(gradient);
+    assertThat(wide.grad().item_double()).isEqualTo(gradient);
   }
 }

@@ -8,7 +8,7 @@ import java.util.function.BiConsumer;
 import java.util.function.Function;
 import java.util.function.UnaryOperator;
 import java.util.stream.Collectors;
-import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Device;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
@@ -225,28 +225,57 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
         options.decoupled() && options.weightDecay() != 0
             ? new Operand(1 - learningRate * options.weightDecay())
             : null;
+    Scalar floor = floorOfSquares(options);
+    List<String> names = options.amsgrad() ? List.of(MEAN, SQUARE, PEAK) : List.of(MEAN, SQUARE);
     Map<Float, Correction> corrections = new HashMap<>();
     for (Slot slot : slots) {
       Correction correction =
           corrections.computeIfAbsent(
               slot.countStep(), step -> Correction.at(step, learningRate, options));
-      // A scope for each parameter, or a whole model's worth of temporaries would pile up.
-      try (PointerScope scope = new PointerScope()) {
-        if (decay != null) {
-          slot.parameter.mul_(decay.beside(slot.parameter));
-        }
-        Tensor gradient = decayed(slot, options.decoupled() ? 0 : options.weightDecay());
-        Tensor mean = slot.get(MEAN);
-        Tensor square = slot.get(SQUARE);
-        moveMean.accept(mean, gradient);
-        moveSquare.accept(square, gradient);
-        if (options.amsgrad()) {
-          square = slot.get(PEAK).copy_(torch.maximum(slot.get(PEAK), square));
-        }
-        Tensor root = correction.ofRoot().apply(rootOf(square));
-        slot.parameter.addcdiv_(mean, root.add_(eps.beside(root)), correction.stepSize());
-      }
+      boolean isFloored = floor != null && gainsByAFloor(slot.parameter);
+      Block.forEach(
+          slot,
+          names,
+          block -> {
+            Tensor parameter = block.parameter();
+            if (decay != null) {
+              parameter.mul_(decay.beside(parameter));
+            }
+            Tensor gradient =
+                decayed(
+                    block.gradient(), parameter, options.decoupled() ? 0 : options.weightDecay());
+            Tensor mean = block.get(MEAN);
+            Tensor square = block.get(SQUARE);
+            moveMean.accept(mean, gradient);
+            moveSquare.accept(square, gradient);
+            if (options.amsgrad()) {
+              square = block.get(PEAK).copy_(torch.maximum(block.get(PEAK), square));
+            }
+            Tensor root =
+                correction
+                    .ofRoot()
+                    .apply(isFloored ? square.clamp_min(floor).sqrt_() : square.sqrt());
+            parameter.addcdiv_(mean, root.add_(eps.beside(root)), correction.stepSize());
+          });
     }
+  }
+
+  /**
+   * MKL takes several times as long over the root of 0 or of a subnormal number, and an embedding
+   * has 0 for each word that has not come yet. The root of the smallest normal number may stand in
+   * for those if it vanishes beside eps, even after the largest correction. If not, this is null.
+   */
+  private static Scalar floorOfSquares(Options options) {
+    double largestRoot = Math.sqrt(Float.MIN_NORMAL / (1 - options.beta2()));
+    boolean vanishes =
+        options.beta2Dtype() == null && largestRoot < Math.ulp((float) options.eps()) / 4;
+    return vanishes ? new Scalar(Float.MIN_NORMAL) : null;
+  }
+
+  private static boolean gainsByAFloor(Tensor parameter) {
+    return parameter.numel() >= Block.WIDTH
+        && parameter.is_cpu()
+        && parameter.scalar_type().value == ScalarType.Float.value;
   }
 
   private record Correction(Scalar stepSize, UnaryOperator<Tensor> ofRoot) {
@@ -261,22 +290,34 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
       List<Slot> slots, double learningRate, Options options, Float scale, boolean overflow) {
     requireDense(slots);
     for (List<Slot> alike : slots.stream().collect(Collectors.groupingBy(Adam::kindOf)).values()) {
-      Script.FUSED_ADAM.run(
+      Device device = alike.get(0).parameter.device();
+      IValue steps = listOf(alike, slot -> slot.steps(true));
+      if (!overflow) {
+        Unbound.call("aten::_foreach_add_", "Scalar", steps, new IValue(1L));
+      }
+      Unbound.call(
+          options.decoupled() ? "aten::_fused_adamw_" : "aten::_fused_adam_",
+          "",
           listOf(alike, slot -> slot.parameter),
           listOf(alike, slot -> slot.parameter.grad()),
           listOf(alike, slot -> slot.get(MEAN)),
           listOf(alike, slot -> slot.get(SQUARE)),
           listOf(options.amsgrad() ? alike : List.of(), slot -> slot.get(PEAK)),
-          listOf(alike, slot -> slot.steps(true)),
+          steps,
           new IValue(learningRate),
           new IValue(options.beta1()),
           new IValue(options.beta2()),
           new IValue(options.weightDecay()),
           new IValue(options.eps()),
-          new IValue(options.decoupled()),
-          scale == null ? new IValue() : new IValue(scale.doubleValue()),
-          new IValue(overflow));
+          new IValue(options.amsgrad()),
+          new IValue(false), // maximize
+          scale == null ? new IValue() : float32(scale, device),
+          float32(overflow ? 1 : 0, device));
     }
+  }
+
+  private static IValue float32(float value, Device device) {
+    return new IValue(Operand.scalar(value, ScalarType.Float).to(device, ScalarType.Float));
   }
 
   /** The kernel takes one device and dtype at a time. */
@@ -285,6 +326,6 @@ public final class Adam extends ExactOptimizer<Adam.Options> {
   }
 
   private static IValue listOf(List<Slot> slots, Function<Slot, Tensor> part) {
-    return Script.list(new TensorVector(slots.stream().map(part).toArray(Tensor[]::new)));
+    return Unbound.list(slots.stream().map(part).toList());
   }
 }

@@ -12,7 +12,6 @@ import org.bytedeco.pytorch.NoGradGuard;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
-import org.bytedeco.pytorch.global.torch;
 
 /**
  * This is an optimizer that does Python's operations in Python's order, and so gets its bits; and
@@ -38,12 +37,9 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     }
   }
 
-  private static final long LARGE = 1 << 20;
-
   private final List<Group<O>> groups = new ArrayList<>();
   private final Set<Long> held = new HashSet<>();
   private final TensorVector parameters;
-  private final Tensor scratch;
   // For a Recorder.
   long stepsTaken;
   List<Double> lastRates = List.of();
@@ -53,7 +49,6 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
   ExactOptimizer() {
     try (PointerScope scope = new PointerScope()) {
       parameters = new OwnedTensors(List.of()).retainReference();
-      scratch = torch.empty(0).retainReference();
     }
   }
 
@@ -131,7 +126,6 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     if (!parameters.isNull()) {
       slots().forEach(Slot::close);
       parameters.close();
-      scratch.close();
     }
   }
 
@@ -188,22 +182,8 @@ public abstract sealed class ExactOptimizer<O> implements JavaOptimizer, AutoClo
     }
   }
 
-  /**
-   * Returns the square root, until the next call. A large one reuses its memory, since fresh pages
-   * cost more than the arithmetic. Emptied first, the scratch takes the shape and strides of a new
-   * result.
-   */
-  final Tensor rootOf(Tensor square) {
-    boolean fits =
-        square.numel() >= LARGE
-            && square.is_cpu()
-            && square.scalar_type().value == scratch.scalar_type().value;
-    return fits ? torch.sqrt_out(scratch.resize_(0), square) : square.sqrt();
-  }
-
-  static Tensor decayed(Slot slot, double weightDecay) {
-    Tensor gradient = slot.parameter.grad();
-    return weightDecay == 0 ? gradient : gradient.add(slot.parameter, new Scalar(weightDecay));
+  static Tensor decayed(Tensor gradient, Tensor parameter, double weightDecay) {
+    return weightDecay == 0 ? gradient : gradient.add(parameter, new Scalar(weightDecay));
   }
 
   static double requireNotNegative(String name, double value) {

@@ -7,7 +7,6 @@ import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.PointerScope;
 import org.bytedeco.pytorch.Device;
-import org.bytedeco.pytorch.Dispatcher;
 import org.bytedeco.pytorch.IValue;
 import org.bytedeco.pytorch.IValueVector;
 import org.bytedeco.pytorch.NoGradGuard;
@@ -50,7 +49,7 @@ public final class Gradients {
       if (gradients.isEmpty()) {
         return 0;
       }
-      List<TensorVector> groups = grouped(gradients);
+      List<List<Tensor>> groups = grouped(gradients);
       Tensor total = normOf(groups, gradients.get(0).device());
       Tensor factor =
           total
@@ -58,9 +57,11 @@ public final class Gradients {
               .reciprocal()
               .mul(new Scalar(maxNorm))
               .clamp_max(new Scalar(1.0));
-      for (TensorVector group : groups) {
-        Tensor nearby = factor.to(group.get(0).device(), factor.scalar_type());
-        call("aten::_foreach_mul_", "Tensor", Script.list(group), new IValue(nearby));
+      if (factor.item_double() != 1) { // which would change nothing
+        for (List<Tensor> group : groups) {
+          Tensor nearby = factor.to(group.get(0).device(), factor.scalar_type());
+          Unbound.call("aten::_foreach_mul_", "Tensor", Unbound.list(group), new IValue(nearby));
+        }
       }
       return total.item_double();
     } finally {
@@ -76,11 +77,12 @@ public final class Gradients {
         .toList();
   }
 
-  private static Tensor normOf(List<TensorVector> groups, Device device) {
+  private static Tensor normOf(List<List<Tensor>> groups, Device device) {
     TensorVector norms = new TensorVector();
-    for (TensorVector group : groups) {
+    for (List<Tensor> group : groups) {
       IValueVector result =
-          call("aten::_foreach_norm", "Scalar", Script.list(group), new IValue(2.0), new IValue());
+          Unbound.call(
+              "aten::_foreach_norm", "Scalar", Unbound.list(group), new IValue(2.0), new IValue());
       for (Tensor norm : result.get(0).toTensorVector().get()) {
         norms.push_back(norm.to(device, norm.scalar_type()));
       }
@@ -92,22 +94,15 @@ public final class Gradients {
    * Groups them by device and dtype. The order of the groups is that of a sum, and torch takes it
    * from a hash table: a new kind goes before those in its slot, or else before all.
    */
-  private static List<TensorVector> grouped(List<Tensor> gradients) {
-    Map<Kind, TensorVector> groups = new LinkedHashMap<>();
+  private static List<List<Tensor>> grouped(List<Tensor> gradients) {
+    Map<Kind, List<Tensor>> groups = new LinkedHashMap<>();
     for (Tensor gradient : gradients) {
-      groups.computeIfAbsent(Kind.of(gradient), kind -> new TensorVector()).push_back(gradient);
+      groups.computeIfAbsent(Kind.of(gradient), kind -> new ArrayList<>()).add(gradient);
     }
     List<Kind> order = new ArrayList<>();
     for (Kind kind : groups.keySet()) {
       order.add(Math.max(0, order.stream().map(Kind::slot).toList().indexOf(kind.slot())), kind);
     }
     return order.stream().map(groups::get).toList();
-  }
-
-  /** The binding lacks these operators. */
-  private static IValueVector call(String operator, String overload, IValue... arguments) {
-    IValueVector stack = new IValueVector(arguments);
-    Dispatcher.singleton().findSchemaOrThrow(operator, overload).callBoxed(stack);
-    return stack;
   }
 }

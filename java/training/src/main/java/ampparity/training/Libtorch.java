@@ -51,6 +51,19 @@ public final class Libtorch {
     }
     load(absolute);
     chosen = absolute;
+    preferHugePages();
+  }
+
+  /**
+   * Has libtorch ask for huge pages for tensors of 2 MB or more, unless the user has set its
+   * switch. A large gradient gets fresh memory at every step, and faulting that in by small pages
+   * takes longer than computing it. libtorch reads the switch once, as it makes its first tensor.
+   */
+  static void preferHugePages() {
+    // Without this folder the kernel has none, and libtorch would warn.
+    if (Files.exists(Path.of("/sys/kernel/mm/transparent_hugepage"))) {
+      torch.set_env("THP_MEM_ALLOC_ENABLE", "1", false);
+    }
   }
 
   /** JavaCPP would hide the error, and go on to Maven's library. */

@@ -1,7 +1,6 @@
 package ampparity.training;
 
 import org.bytedeco.pytorch.Scalar;
-import org.bytedeco.pytorch.ScalarTypeOptional;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorOptions;
 import org.bytedeco.pytorch.global.torch;
@@ -17,10 +16,14 @@ final class Operand {
 
   Operand(double value) {
     // Not a Scalar, which bfloat16 would round before it multiplies.
-    TensorOptions options = new TensorOptions().dtype(new ScalarTypeOptional(ScalarType.Double));
-    asInPython = torch.scalar_tensor(new Scalar(value), options);
+    asInPython = scalar(value, ScalarType.Double);
     asFloat32 = asInPython.to(ScalarType.Float);
     asInPython.unsafeGetTensorImpl().set_wrapped_number(true);
+  }
+
+  /** Returns a 0-dim tensor on the CPU. */
+  static Tensor scalar(double value, ScalarType dtype) {
+    return torch.scalar_tensor(new Scalar(value), new TensorOptions(dtype));
   }
 
   /**

@@ -3,7 +3,7 @@ package ampparity.training;
 import java.util.HashSet;
 import java.util.List;
 import java.util.Set;
-import org.bytedeco.javacpp.PointerScope;
+import java.util.stream.Stream;
 import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
@@ -116,24 +116,29 @@ public final class RmsProp extends ExactOptimizer<RmsProp.Options> {
     Scalar weight = new Scalar(1 - options.alpha());
     Operand eps = new Operand(options.eps());
     Scalar stepSize = new Scalar(-learningRate);
+    List<String> names =
+        Stream.of(SQUARE, MEAN, VELOCITY).filter(stateNames(options)::contains).toList();
     for (Slot slot : slots) {
-      try (PointerScope scope = new PointerScope()) {
-        slot.countStep();
-        Tensor gradient = decayed(slot, options.weightDecay());
-        Tensor square = slot.get(SQUARE);
-        square.mul_(decay.beside(square)).addcmul_(gradient, gradient, weight);
-        if (options.centered()) {
-          Tensor mean = slot.get(MEAN).lerp_(gradient, weight);
-          square = square.addcmul(mean, mean, new Scalar(-1));
-        }
-        Tensor denominator = rootOf(square).add_(eps.beside(square));
-        if (momentum != null) {
-          Tensor velocity = slot.get(VELOCITY).mul_(momentum.beside(square));
-          slot.parameter.add_(velocity.addcdiv_(gradient, denominator), stepSize);
-        } else {
-          slot.parameter.addcdiv_(gradient, denominator, stepSize);
-        }
-      }
+      slot.countStep();
+      Block.forEach(
+          slot,
+          names,
+          block -> {
+            Tensor gradient = decayed(block.gradient(), block.parameter(), options.weightDecay());
+            Tensor square = block.get(SQUARE);
+            square.mul_(decay.beside(square)).addcmul_(gradient, gradient, weight);
+            if (options.centered()) {
+              Tensor mean = block.get(MEAN).lerp_(gradient, weight);
+              square = square.addcmul(mean, mean, new Scalar(-1));
+            }
+            Tensor denominator = square.sqrt().add_(eps.beside(square));
+            if (momentum != null) {
+              Tensor velocity = block.get(VELOCITY).mul_(momentum.beside(square));
+              block.parameter().add_(velocity.addcdiv_(gradient, denominator), stepSize);
+            } else {
+              block.parameter().addcdiv_(gradient, denominator, stepSize);
+            }
+          });
     }
   }
 }

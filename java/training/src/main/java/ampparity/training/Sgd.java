@@ -102,7 +102,7 @@ public final class Sgd extends ExactOptimizer<Sgd.Options> {
     Scalar stepSize = new Scalar(-learningRate);
     for (Slot slot : slots) {
       try (PointerScope scope = new PointerScope()) {
-        Tensor direction = decayed(slot, options.weightDecay());
+        Tensor direction = decayed(slot.parameter.grad(), slot.parameter, options.weightDecay());
         if (decay != null) {
           Tensor velocity =
               slot.state().containsKey(VELOCITY)

@@ -5,13 +5,19 @@ import static org.assertj.core.api.Assertions.assertThatIllegalArgumentException
 import static org.assertj.core.api.Assertions.assertThatIllegalStateException;
 
 import java.time.Duration;
+import java.util.ArrayList;
+import java.util.List;
 import java.util.Map;
 import org.bytedeco.javacpp.Pointer;
 import org.bytedeco.javacpp.PointerScope;
+import org.bytedeco.pytorch.Scalar;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.TensorVector;
 import org.bytedeco.pytorch.global.torch;
+import org.bytedeco.pytorch.global.torch.ScalarType;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.ValueSource;
 
 /** The rules that only Java has. The test bed holds the arithmetic to Python's. */
 class OptimizersTest {
@@ -41,21 +47,52 @@ class OptimizersTest {
     }
   }
 
-  @Test
-  void largeParametersThatShareTheScratchMoveAsSmallOnesDo() {
+  /** A kernel's last few values round otherwise in bfloat16, so a cut in the wrong place shows. */
+  @ParameterizedTest
+  @ValueSource(ints = {1, 2, 3})
+  void blocksGiveTheBitsOfTheWholeTensorWhereHalvesDoNot(int threads) {
+    int before = torch.get_num_threads();
+    torch.set_num_threads(threads);
+    torch.manual_seed(0);
+    try (PointerScope scope = new PointerScope();
+        Slot slot = new Slot(torch.randn(threads, 2 * Block.WIDTH + 31).to(ScalarType.BFloat16))) {
+      Tensor gradient = torch.randn_like(slot.parameter);
+      slot.parameter.mutable_grad().put(gradient);
+      Scalar rate = new Scalar(0.3);
+      Tensor whole = slot.parameter.add(gradient, rate);
+      Tensor halves = slot.parameter.clone();
+      for (long start : new long[] {0, Block.WIDTH + 15}) {
+        long width = Block.WIDTH + (start == 0 ? 15 : 16);
+        halves.narrow(1, start, width).add_(gradient.narrow(1, start, width), rate);
+      }
+      List<Long> widths = new ArrayList<>();
+      Block.forEach(
+          slot,
+          List.of(),
+          block -> widths.add(block.parameter().add_(block.gradient(), rate).size(1)));
+      assertThat(widths).containsExactly(Block.WIDTH, Block.WIDTH + 31);
+      assertThat(slot.parameter.equal(whole)).isTrue();
+      assertThat(halves.equal(whole)).isFalse();
+    } finally {
+      torch.set_num_threads(before);
+    }
+  }
+
+  /** Only a large one has its squares floored, and only with an eps that hides the floor. */
+  @ParameterizedTest
+  @ValueSource(doubles = {1e-8, 2e-10, 1e-10, 1e-11, 1e-13, 1e-20})
+  void aLargeParameterWithSubnormalSquaresMovesAsASmallOneDoes(double eps) {
     try (PointerScope scope = new PointerScope()) {
-      Tensor[] large = {torch.randn(1024, 1024), torch.randn(1024, 2048).t()};
-      Tensor[] small = {large[0].narrow(0, 0, 64).clone(), large[1].narrow(0, 0, 64).clone()};
-      TensorVector all = new TensorVector(large[0], large[1], small[0], small[1]);
-      for (Tensor parameter : all.get()) {
-        parameter.requires_grad_(true).square().sum().backward();
-      }
-      try (Adam adam = new Adam(all, 0.1)) {
-        adam.step();
+      Tensor small = torch.zeros(64);
+      Tensor large = torch.zeros(Block.WIDTH / 64, 64);
+      small.mutable_grad().put(torch.logspace(new Scalar(-26), new Scalar(-16), 64));
+      large.mutable_grad().put(large.add(small.grad()));
+      Adam.Options options = Adam.Options.adam().withEps(eps);
+      try (Adam adam = new Adam(new TensorVector(small, large), 1, options)) {
         adam.step();
       }
-      assertThat(large[0].narrow(0, 0, 64).equal(small[0])).isTrue();
-      assertThat(large[1].narrow(0, 0, 64).equal(small[1])).isTrue();
+      assertThat(small.count_nonzero().item_long()).isEqualTo(64);
+      assertThat(large.equal(small.expand_as(large))).isTrue();
     }
   }
 
