@@ -20,7 +20,7 @@ from torch import nn
 Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"  # it lies above autocast, and torch leaves it free
-_KEY = torch._C._dispatch_key_parse(_KEY_NAME)  # type: ignore[arg-type]
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _NOT_THE_USERS = ("torch", "python_ref", "contextlib")
 _OUR_TRACER = "parity_tests.export.capture"
 _thread = threading.local()

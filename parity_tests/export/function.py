@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.processes.user_code import load_function, users_code
@@ -36,19 +36,3 @@ def load(target: str, seed: int) -> Setup:
     if not setup.model.training:  # or else parts of it are in evaluation mode on purpose
         setup.model.train()
     return setup
-
-
-def tensors_of(batch: object) -> list[Tensor]:
-    parts: Any = batch if isinstance(batch, tuple | list) else [batch]
-    if not parts or not all(isinstance(part, Tensor) for part in parts):
-        kinds = ", ".join(type(part).__name__ for part in parts)
-        raise CouldNotRun(
-            f"A batch holds ({kinds}). Make each a tuple of tensors, for model(*batch)."
-        )
-    return [part.detach().clone(memory_format=torch.contiguous_format) for part in parts]
-
-
-def outputs_of(result: object) -> list[Tensor]:
-    """Returns the tensors in a result. Of a model's, the first is the loss."""
-    leaves = torch.utils._pytree.tree_leaves(result)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -2,11 +2,13 @@
 
 import importlib
 import io
+import json
 import os
 import time
 from contextlib import ExitStack
 from datetime import timedelta
 from itertools import chain, cycle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.utils.data import TensorDataset
 
 from parity_tests.errors import CouldNotRun
 from parity_tests.export import function, optimizers
+from parity_tests.export.batch import Batch
 from parity_tests.processes.channel import Channel, peak_memory
 from parity_tests.processes.user_code import users_code
 from python_ref import Recorder, TooManySkipsError
@@ -94,6 +97,10 @@ class WatchedTrainer(Trainer):
 class UserModelTrainer(WatchedTrainer):
     """It has no data, since all sides are fed the same batches."""
 
+    def __init__(self, settings: Settings, amp: Any, folder: Path) -> None:
+        self._form = json.loads((folder / "batch.json").read_text())
+        super().__init__(settings, amp)
+
     def _build(self) -> Workload:
         self._given = given = function.load(self.settings.workload, self.settings.seed)
         torch.manual_seed(self.settings.seed)  # as Java's starts
@@ -104,10 +111,14 @@ class UserModelTrainer(WatchedTrainer):
         return Workload(given.model, no_data, 0, [phase], schedulers)
 
     def _loss(self, *batch: torch.Tensor) -> torch.Tensor:
-        outputs = function.outputs_of(self._given.model(*batch))
-        if not outputs or outputs[0].numel() != 1 or not outputs[0].requires_grad:
-            raise CouldNotRun("model(*batch) must return the loss: one value, with a gradient.")
-        return outputs[0]
+        named = Batch(dict(zip(self._form["names"], batch, strict=True)), self._form["options"])
+        loss = next(iter(named.given_to(self._given.model).values()), None)
+        if loss is None or loss.numel() != 1 or not loss.requires_grad:
+            raise CouldNotRun(
+                "The model must return the loss: one value, with a gradient. A Hugging Face "
+                "model does so if the batch has labels."
+            )
+        return loss
 
     def feed(self, files: list[str]) -> None:
         batches = [
@@ -142,7 +153,11 @@ class PythonSide:
             store = FileStore(os.environ["AMP_PARITY_STORE"], ranks)
             patience = timedelta(seconds=settings.timeout)
             distributed.init_process_group("gloo", None, patience, ranks, rank, store)
-        self._trainer = (UserModelTrainer if exported else WatchedTrainer)(settings, self._amp)
+        self._trainer = (
+            UserModelTrainer(settings, self._amp, Path(exported))
+            if exported
+            else WatchedTrainer(settings, self._amp)
+        )
         return self._trainer.describe()
 
     def __getattr__(self, name: str) -> Any:

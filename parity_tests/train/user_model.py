@@ -27,6 +27,7 @@ class UserModel:
         self.source, self._in_a_step = source, settings.accumulate * ranks
         load(source, settings.workload, settings.seed, settings.threads)
         (self.folder / "optimizer.json").write_text(json.dumps(source.call("optimizer")))
+        (self.folder / "batch.json").write_text(json.dumps(source.call("form")))
         for note in export_loaded(source, self.folder / "model.safetensors", settings.precision):
             logging.getLogger("amp-parity").info(note)
         if settings.steps is None:

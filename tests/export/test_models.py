@@ -1,161 +1,195 @@
-"""Users' models train in Java with eager torch's bits, or are refused with the cause."""
+"""A model has eager torch's bits in Java, or is refused with the true cause."""
 
-import os
-import shutil
-from contextlib import ExitStack
-from pathlib import Path
-from unittest import mock
+import json
 
 import pytest
-import safetensors.torch
 import torch
+from safetensors import safe_open
+from torch import nn
 
-from parity_tests.cli.export import export as export_command
 from parity_tests.errors import CouldNotRun
-from parity_tests.export import function, optimizers, sample
-from parity_tests.export.command import start_source
-from parity_tests.export.model_file import export
-from parity_tests.train.sides import Sides
-from parity_tests.train.training import Training
-from parity_tests.train.user_model import UserModel
-from python_ref._files.output import OutputError
-from python_ref.checkpoint import CheckpointError, save_weights
-from python_ref.workloads.settings import PRECISIONS, Settings
-from tests.export.models.small import Regression
-from tests.support import ROOT, amp_parity
+from parity_tests.export import optimizers, sample
+from parity_tests.export.batch import Batch
+from parity_tests.export.child import Source
+from parity_tests.export.exporter import export
+from parity_tests.export.function import Setup
+from parity_tests.export.situations import Situation
+from tests.export.beside_java import RefusedInJava, built, exported
+from tests.export.models import exact, refused
+from tests.export.models.small import around, builders_in, given
+
+EXACT, REFUSED = builders_in(exact), builders_in(refused)
+TRAINING = Situation(True, True, "bf16")
+# In a low precision, eager torch's own LSTM and its fast path need a processor with instructions.
+ONLY_IN_FP32 = ("last_state_of_an_lstm", "encoder_with_a_fast_path")
 
 
-def exported(name, file):
-    own = function.load(f"tests.export.models.small:{name}", seed=0)
-    optimizers.describe(own)
-    return export(own.model, [function.tensors_of(batch) for batch in own.batches], "bf16", file)
+@pytest.mark.parametrize("name", EXACT)
+def test_a_model_is_exact(java, name):
+    java.require_the_same(EXACT[name], "fp32" if name in ONLY_IN_FP32 else "bf16")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", [name for name in EXACT if name not in ONLY_IN_FP32])
+def test_a_model_is_exact_in_the_other_precisions(java, name, precision):
+    java.require_the_same(EXACT[name], precision)
+
+
+@pytest.mark.parametrize(
+    "name", ["arithmetic_on_sizes", "indexing", "cache_by_size", "contiguous_for_some_sizes"]
+)
+def test_one_batch_gives_the_graph_for_other_sizes(java, name):
+    model, _ = java.load(EXACT[name], batches=1)
+    for rows in (9, 1, 5):
+        java.compare(model, Batch.of(torch.randn(rows, 4), model), TRAINING)
+
+
+def test_the_comparison_with_java_can_fail(java):
+    model, (batch, *_) = java.load(exact.signs_of_zero)
+    model.body[1].function = lambda module, x: x
+    with pytest.raises(AssertionError, match="these differ"):
+        java.compare(model, batch, TRAINING)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_model_is_refused_with_its_cause(name, tmp_path):
+    with pytest.raises(CouldNotRun, match=REFUSED[name].__doc__):
+        exported(REFUSED[name], tmp_path / "model")
+    assert list(tmp_path.iterdir()) == []
+
+
+def asserting(module, x):
+    assert x.abs().max() < 50
+    return x
+
+
+def asserting_in_torch(module, x):
+    torch._assert_async(x.abs().max() < 50, "It is too large.")
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "words"),
+    [
+        (asserting, torch.full((4, 4), 1e4), r"value is True.*test_models\.py"),
+        (asserting_in_torch, torch.full((4, 4), 1e4), "It is too large"),
+        (lambda _, x: -x if x.abs().sum() > 99 else x, torch.ones(4, 4) * 1e4, "value is False"),
+        (lambda _, x: x * 2 if len(x) > 8 else x, torch.ones(9, 4), r"size\(0\) > 8\) is False"),
+        (lambda _, x: torch.stack([*x]), torch.ones(9, 4), "number of parts is 4 or 3 or 2 or 1"),
+        (lambda _, x: x * {str(n): n for n in range(10)}[f"{len(x)}"], torch.ones(9, 4), "is 4 or"),
+    ],
+)
+def test_java_refuses_a_batch_that_would_take_an_unseen_path(java, function, batch, words):
+    model, (seen, *_) = java.load(around(function))
+    java.compare(model, seen, TRAINING)
+    with pytest.raises(RefusedInJava, match=words):
+        java.call(Batch.of(batch, model), TRAINING)
+
+
+def test_another_default_dtype_goes_to_java(java):
+    torch.set_default_dtype(torch.float64)
+    try:
+        java.require_the_same(around(lambda module, x: x + torch.rand(4)), "fp32")
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_what_only_evaluation_does_wrong_stops_only_evaluation(java):
+    build = around(lambda module, x: x if module.training else x / float(x.detach().std()))
+    model, (batch, *_) = java.load(build)
+    assert "Java refuses evaluation" in java.notes[-1]
+    java.compare(model, batch, TRAINING)
+    with pytest.raises(RefusedInJava, match="takes a tensor's value into Python"):
+        java.call(batch, Situation(False, False, "fp32"))
+
+
+def test_a_graph_does_not_name_the_cpu(tmp_path):
+    exported(exact.arithmetic, tmp_path / "model")
+    graphs = json.dumps(
+        json.loads(safe_open(tmp_path / "model", "pt").metadata()["model"])["graphs"]
+    )
+    assert '"device": "model"' in graphs
+    assert "cpu" not in graphs
+
+
+def test_export_leaves_the_model_and_torch_as_they_were(tmp_path):
+    setup, batches = built(sample.build)
+    model = setup.model
+    model.layer.eval()
+
+    def facts():
+        tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+        modes = [module.training for module in model.modules()]
+        gradients = [parameter.grad for parameter in model.parameters()]
+        return (
+            tensors,
+            modes,
+            gradients,
+            torch.get_rng_state().tolist(),
+            {**vars(torch.Tensor)},
+            len,
+        )
+
+    before = facts()
+    notes = export(setup._replace(scheduler=None), iter(batches[:1]), "fp32", tmp_path / "model")
+    assert facts() == before
+    assert "modules are in evaluation mode" in notes[-1]
+
+
+def with_batches_that_move_an_attribute():
+    model, optimizer, batches = around(lambda module, x: x * module.calls)()
+
+    def counted():
+        for model.body[1].calls, batch in enumerate(batches):
+            yield batch
+
+    return model, optimizer, counted()
+
+
+def with_other_keys_later():
+    model, optimizer, batches = exact.mappings_and_a_loss_by_name()
+    return model, optimizer, [batches[0], batches[1] | {"smoothing": 0.2}]
+
+
+def with_a_path_for_each_batch():
+    model, optimizer, _ = around(lambda module, x: x * int(x.detach().sum() * 1000))()
+    return model, optimizer, torch.randn(99, 2, 4)
+
+
+def only_a_model():
+    return nn.Linear(4, 4)
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("branch_on_a_value", r"body\.1 \(Calling, at .*small\.py.*cannot be exported"),
-        ("python_randomness", r"from aten\.mul\.Tensor in body\.1 \(Calling\)"),
-        ("python_counter", r"from aten\.mul\.Tensor in body\.1 \(Calling\)"),
-        ("custom_backward", r"gradient of body\.0\.bias differs.*function Reversal"),
-        ("hook_on_an_activation", r"gradient of body\.0\.bias differs.*gradient hooks"),
-        ("hook_on_a_parameter", r"gradient of body\.0\.weight differs.*gradient hooks"),
-        ("custom_operator", r"mine\.double\.default in body\.1 \(Calling\)"),
-        ("adagrad", "Java has no optimizer Adagrad"),
-        ("maximizing", "Adam has no maximize"),
-        ("batches_of_dicts", r"holds \(dict\).*tuple of tensors"),
+        (
+            "with_batches_that_move_an_attribute",
+            r"Reading the batches changes model\.body\.1\.calls",
+        ),
+        ("with_other_keys_later", r"One batch has .*smoothing=0\.1.*another .*smoothing=0\.2"),
+        ("with_a_path_for_each_batch", r"more than 32 paths.*test_models\.py"),
         ("only_a_model", r"returned a Linear.*\(model, optimizer, batches\)"),
         ("missing", "has no function named missing"),
     ],
 )
-def test_what_java_would_not_match_is_refused_by_name(name, words, tmp_path):
+def test_a_function_is_refused_with_its_cause(name, words, tmp_path):
+    def run(source):
+        source.start(f"{__name__}:{name}", seed=0, threads=1)
+        source.export(tmp_path / "model", "fp32")
+
     with pytest.raises(CouldNotRun, match=words):
-        exported(name, tmp_path / "model")
-    assert list(tmp_path.iterdir()) == []
-
-
-def test_export_leaves_the_model_as_it_was(tmp_path):
-    model, _, batches, _ = sample.build()
-    model.layer.eval()
-
-    def facts():
-        tensors = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
-        modes, gradients = (
-            [m.training for m in model.modules()],
-            [p.grad for p in model.parameters()],
-        )
-        return tensors, modes, gradients, torch.get_rng_state().tolist()
-
-    before = facts()
-    notes = export(model, [list(batches[0])], "fp32", tmp_path / "model")
-    assert facts() == before
-    assert "modules are in evaluation mode" in notes[-1]
+        run(Source())
 
 
 @pytest.mark.parametrize(
-    "write",
+    ("options", "words"),
     [
-        lambda file, model: file.write_text('Notes on "format":"amp-parity-model"'),
-        lambda file, model: safetensors.torch.save_file(model.state_dict(), file, {"format": "pt"}),
-        save_weights,
+        ({"optimizer": torch.optim.Adagrad}, "Java has no optimizer Adagrad"),
+        ({"maximize": True}, "Adam has no maximize"),
     ],
-    ids=["notes", "pretrained", "our weights"],
 )
-def test_export_refuses_another_file_before_it_calls_the_function(write, tmp_path):
-    write(file := tmp_path / "file", torch.nn.Linear(1, 1))
-    before = file.read_bytes()
-    with pytest.raises(OutputError, match="is not an exported model"):
-        export_command("no_such_module:build", file)
-    assert (file.read_bytes(), list(tmp_path.iterdir())) == (before, [file])
-
-
-def test_export_ends_with_status_2_at_another_file(tmp_path):
-    (tmp_path / "weights").write_text("years of work")
-    result = amp_parity("export", "mine:build", "weights", cwd=tmp_path)
-    assert (result.returncode, (tmp_path / "weights").read_text()) == (2, "years of work")
-    assert "would be lost" in result.stderr
-
-
-def test_export_replaces_an_exported_model_but_not_with_a_spoilt_one(tmp_path):
-    file = Path(shutil.copy(ROOT / "tests/released/version-1/model.safetensors", tmp_path))
-    model, batches = torch.nn.Linear(2, 1), [[torch.ones(2, 2)]]
-    export(Regression(model), batches, "fp32", file)
-    assert safetensors.torch.load_file(file).keys() == {"body.weight", "body.bias"}
-    good = file.read_bytes()
-    model.bias.detach().fill_(torch.nan)
-    with pytest.raises(CheckpointError, match=r"kept as it was.*body\.bias"):
-        export(Regression(model), batches, "fp32", file)
-    assert file.read_bytes() == good
-
-
-@pytest.fixture(scope="module")
-def train(transformers):
-    with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{transformers}"), ExitStack() as stack:
-        sides, source = Sides(stack), start_source(stack)
-
-        def train(target, precision, **settings):
-            with ExitStack() as files:
-                given = Settings(f"tests.export.models.{target}", precision, clip=1.0, **settings)
-                record = Training(sides, given, UserModel(given, source, files)).run()
-            print(record.text())
-            assert record.verdict.startswith("PARITY")
-            return record
-
-        yield train
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize(
-    "target",
-    [
-        "small:gru", "small:encoder_decoder", "small:channels_last",
-        "small:spectral_norm", "small:arithmetic", "pretrained:llama", "pretrained:vit",
-    ],
-)  # fmt: skip
-def test_an_architecture_is_identical(train, target, precision):
-    train(target, precision, steps=6, init_scale=1024.0)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("target", ["small:lstm", "pretrained:t5", "pretrained:distilbert"])
-def test_a_further_model_is_identical_in_fp32(train, target):
-    """In a low precision, eager torch's own LSTM needs a processor with the instructions."""
-    train(target, "fp32", steps=3)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", ["minilm", "distilgpt2", "resnet"])
-def test_a_pretrained_model_is_identical_for_ten_steps(train, name, precision):
-    record = train(
-        f"pretrained:{name}", precision, steps=10, init_scale=2.0**20, backoff_factor=1 / 16
-    )
-    assert (0 < len(record.skipped_steps) < 6) == (precision == "fp16")
-    assert len({point.pointers for point in record.sides["java"].history[6:]}) == 1
-
-
-@pytest.mark.long
-def test_a_size_that_takes_another_branch_is_an_error_and_no_drift(train):
-    with pytest.raises(CouldNotRun, match=r"right only if .*given float32\[3, 4\]"):
-        train("small:branch_on_a_size", "fp32")
+def test_an_optimizer_that_java_lacks_is_refused(options, words):
+    with pytest.raises(CouldNotRun, match=words):
+        optimizers.describe(Setup(*given(nn.Linear(4, 4), [4], **options)))

@@ -1,6 +1,4 @@
-"""Small models as users write them: some that export, and some that must be refused."""
-
-import random
+"""These are the parts from which the tests make small models."""
 
 import torch
 from torch import nn
@@ -16,9 +14,13 @@ class Regression(nn.Module):
 
 
 class Calling(nn.Module):
+    """It has a counter, a buffer and a weight for its function to use."""
+
     def __init__(self, function):
         super().__init__()
-        self.function, self.calls = function, 0
+        self.function, self.calls, self.kept = function, 0, None
+        self.weight = nn.Parameter(torch.randn(4))
+        self.register_buffer("mean", torch.zeros(4))
 
     def forward(self, x):
         return self.function(self, x)
@@ -35,123 +37,35 @@ def given(body, *shapes, optimizer=torch.optim.Adam, **options):
 
 
 def around(function):
-    return given(nn.Sequential(nn.Linear(4, 4), Calling(function), nn.Linear(4, 4)), [4])
+    """Makes a builder of a function of a module and a tensor, which has 4 columns."""
+
+    def build():
+        return given(nn.Sequential(nn.Linear(4, 4), Calling(function), nn.Linear(4, 4)), [4])
+
+    return _described_as(function, build)
 
 
-def lstm():
-    body = nn.LSTM(4, 8, 2, batch_first=True, dropout=0.1, bidirectional=True)
-    return given(Regression(body, lambda output: output[0]), [6, 4])
+def changed(change):
+    """Makes a builder of a function that is given the layers and the optimizer of a plain model."""
+
+    def build():
+        model, optimizer, batches = around(lambda module, x: x * module.weight)()
+        scheduler = change(model.body, optimizer)
+        return model, optimizer, batches, scheduler if hasattr(scheduler, "step") else None
+
+    return _described_as(change, build)
 
 
-def gru():
-    body = Regression(nn.GRU(4, 8, batch_first=True), lambda output: output[1])
-    return given(body, [6, 4], optimizer=torch.optim.RMSprop, centered=True, momentum=0.5)
+def _described_as(function, build):
+    build.__doc__ = function.__doc__
+    return build
 
 
-def encoder_decoder():
-    return given(nn.Transformer(8, 2, 1, 1, 16, batch_first=True), [None, 8], [5, 8], fused=True)
-
-
-def channels_last():
-    body = nn.Sequential(
-        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(inplace=True), nn.MaxPool2d(2),
-        nn.Upsample(scale_factor=2), nn.ConvTranspose2d(8, 4, 2), nn.GroupNorm(2, 4),
-    )  # fmt: skip
-    body.to(memory_format=torch.channels_last)
-    return given(body, [3, 8, 8], optimizer=torch.optim.SGD, momentum=0.9, nesterov=True)
-
-
-def spectral_norm():
-    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
-    return given(nn.Sequential(layer, nn.GELU(), layer), [4])
-
-
-def arithmetic():
-    def function(module, x):
-        x = torch.where(x > 0, x, 0.1 * x).clone()
-        x *= 1.1
-        x[:, 0] = 1 - x[:, 1] / 3
-        with torch.autocast("cpu", torch.bfloat16):
-            x = x @ torch.eye(4) * x.shape[0] ** -0.5
-        first, second = x.float().chunk(2, dim=1)
-        return torch.cat([second, first.clamp(max=float("inf"))], 1)[:, torch.tensor([1, 0, 3, 2])]
-
-    return around(function)
-
-
-def branch_on_a_size():
-    return around(lambda module, x: x * 2 if x.shape[0] > 3 else x)
-
-
-def branch_on_a_value():
-    return around(lambda module, x: x * 2 if x.sum() > 0 else x)
-
-
-def python_randomness():
-    return around(lambda module, x: x * random.random())
-
-
-def python_counter():
-    def function(module, x):
-        module.calls += 1
-        return x * module.calls
-
-    return around(function)
-
-
-class Reversal(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        return -gradient
-
-
-def custom_backward():
-    return around(lambda module, x: Reversal.apply(x))
-
-
-def hook_on_an_activation():
-    def function(module, x):
-        if x.requires_grad:
-            x.register_hook(torch.neg)
-        return x
-
-    return around(function)
-
-
-def hook_on_a_parameter():
-    model, *rest = around(lambda module, x: x)
-    next(model.parameters()).register_hook(torch.neg)
-    return model, *rest
-
-
-@torch.library.custom_op("mine::double", mutates_args=())
-def double(x: torch.Tensor) -> torch.Tensor:
-    return x * 2
-
-
-double.register_fake(torch.empty_like)
-
-
-def custom_operator():
-    return around(lambda module, x: x + double(x.detach()))
-
-
-def adagrad():
-    return given(nn.Linear(4, 4), [4], optimizer=torch.optim.Adagrad)
-
-
-def maximizing():
-    return given(nn.Linear(4, 4), [4], maximize=True)
-
-
-def batches_of_dicts():
-    model, optimizer, _ = given(nn.Linear(4, 4), [4])
-    return model, optimizer, [{"x": torch.ones(2, 4)}]
-
-
-def only_a_model():
-    return nn.Linear(4, 4)
+def builders_in(module):
+    """Returns the public functions that are written in a file of models, by name."""
+    return {
+        name: build
+        for name, build in vars(module).items()
+        if getattr(build, "__module__", "") in (module.__name__, __name__)
+        if name[0].islower() and name not in ("around", "changed", "given")
+    }

@@ -129,6 +129,7 @@ final class GraphReader {
       case "stride" -> ofDimension(node, Tensor::stride);
       case "rank" -> fact(node, 1, (tensor, frame) -> tensor.dim());
       case "numel" -> fact(node, 1, (tensor, frame) -> tensor.numel());
+      case "address" -> fact(node, 1, (tensor, frame) -> addressOf(tensor));
       case "requires_grad" -> fact(node, 1, (tensor, frame) -> tensor.requires_grad());
       case "is_contiguous" -> contiguity(node);
       case "data" -> data(node);
@@ -182,6 +183,12 @@ final class GraphReader {
   private Consumer<Frame> ofDimension(Field node, BiFunction<Tensor, Long, Object> fact) {
     Function<Frame, Long> dimension = integer(args(node, 2).get(1));
     return fact(node, 2, (tensor, frame) -> fact.apply(tensor, dimension.apply(frame)));
+  }
+
+  /** Some models choose a kernel by a tensor's alignment. */
+  private static long addressOf(Tensor tensor) {
+    var data = tensor.const_data_ptr();
+    return data == null ? 0 : data.address();
   }
 
   private Consumer<Frame> contiguity(Field node) {

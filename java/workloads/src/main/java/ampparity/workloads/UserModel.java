@@ -14,7 +14,9 @@ import java.io.IOException;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.HashMap;
 import java.util.List;
+import java.util.Map;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.pytorch.StringTensorDict;
 import org.bytedeco.pytorch.Tensor;
@@ -30,6 +32,16 @@ final class UserModel {
   private record Described(
       String kind, boolean fused, List<List<String>> parameters, JsonArray groups) {}
 
+  private record Form(List<String> names) {
+    Map<String, Tensor> named(List<Tensor> batch) {
+      Map<String, Tensor> named = new HashMap<>();
+      for (int i = 0; i < batch.size(); i++) {
+        named.put(names.get(i), batch.get(i));
+      }
+      return named;
+    }
+  }
+
   private interface Constructor<O> {
     ExactOptimizer<O> make(TensorVector parameters, double rate, O options);
   }
@@ -37,7 +49,8 @@ final class UserModel {
   private UserModel() {}
 
   static Workload build(Path folder) throws IOException {
-    ExportedModel model = ExportedModel.load(folder.resolve("model.safetensors"));
+    ExportedModel model =
+        ExportedModel.load(folder.resolve("model.safetensors")).usePythonsSettings();
     Described described =
         GSON.fromJson(Files.readString(folder.resolve("optimizer.json")), Described.class);
     ExactOptimizer<?> optimizer =
@@ -51,9 +64,9 @@ final class UserModel {
                   described,
                   model);
         };
+    Form form = GSON.fromJson(Files.readString(folder.resolve("batch.json")), Form.class);
     Workload.Phase phase =
-        new Workload.Phase(
-            "loss", model, optimizer, batch -> model.forward(batch.toArray(Tensor[]::new)));
+        new Workload.Phase("loss", model, optimizer, batch -> model.forward(form.named(batch)));
     return new Workload(model, null, 0, List.of(phase));
   }
 
