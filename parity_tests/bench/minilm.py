@@ -64,7 +64,7 @@ def texts(rows: int, length: int) -> list[tuple[Tensor, Tensor, Tensor]]:
     mask = torch.arange(length) < torch.linspace(length, length // 2, rows)[:, None]
     return [
         (torch.randint(1, _WORDS, (rows, length)) * mask, mask.long(), torch.randint(2, (rows,)))
-        for _ in range(8)
+        for _ in range(32)
     ]
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from parity_tests.bench import checks, micro, steps
+from parity_tests.bench import checks, micro, models, steps
 from parity_tests.bench.report import BenchReport
 from parity_tests.cli import flags
 from parity_tests.cli.outputs import Reports, require_safe
@@ -13,7 +13,7 @@ from parity_tests.processes.launches import require_device
 
 def bench(
     only: Annotated[
-        Literal["micro", "steps", "precisions", "models", "checks"] | None,
+        Literal["minilm", "micro", "steps", "precisions", "models", "checks"] | None,
         Option(case_sensitive=False, help="One part only."),
     ] = None,
     model: Annotated[
@@ -24,16 +24,17 @@ def bench(
     json: flags.Json = None,
     html: flags.Html = None,
 ) -> int:
-    """Time the Java port against torch. It takes a few minutes, on an otherwise idle machine."""
+    """Time the Java port against torch. It takes a quarter of an hour, on an idle machine."""
     require_device(device)
     reports = Reports("bench", json=json, html=html)
     require_safe(reports.outputs)
     parts = {  # a part only starts when it is iterated
+        "minilm": models.of_minilm(),
         "micro": micro.measure(device),
         "steps": steps.of_workloads(device),
         "precisions": steps.of_precisions(device),
         "checks": checks.measure(device),
-        "models": steps.of_models(model or []),
+        "models": models.of_models(model or []),
     }
     ratios = []
     for ratio in parts[only] if only else chain(*parts.values()):

@@ -40,6 +40,9 @@ class JavaSide:
         libraries = [mapped.path for mapped in maps if mapped.path.endswith("/libtorch_cpu.so")]
         return json.loads(self._trainer.describe()) | {"libraries": libraries}
 
+    def live_pointers(self) -> int:
+        return int(jpype.JClass("org.bytedeco.javacpp.Pointer").totalCount())
+
     def watch(self) -> Any:
         return json.loads(self._trainer.watch())
 

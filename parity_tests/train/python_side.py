@@ -134,6 +134,11 @@ class UserModelTrainer(WatchedTrainer):
             except TooManySkipsError as error:  # which needs no traceback
                 raise CouldNotRun(str(error)) from None
 
+    def compile(self) -> None:
+        """Has `torch.compile` take over the model for `bench`, which it does in the first step."""
+        self._given.model.compile()
+        self.step()
+
     def groups(self) -> list[dict[str, Any]]:
         return optimizers.groups_of(self._given.optimizer)
 

@@ -41,3 +41,16 @@ def test_pythons_scalers_can_be_timed(guard):
 def test_a_part_runs(tmp_path, part, ratios):
     result = amp_parity("bench", "--only", part, cwd=tmp_path)
     assert f"MEASURED: {ratios} ratios" in result.stdout, result.stderr
+
+
+@pytest.mark.long
+def test_the_headline_goes_on_without_a_compiler_and_its_pointers_stay_flat(tmp_path):
+    lacking = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": tmp_path / "cache"}
+    result = amp_parity("bench", "--only", "minilm", "--json", "json", cwd=tmp_path, **lacking)
+    assert "torch.compile is left out" in result.stderr
+    ratios = json.loads((tmp_path / "json").read_text())["ratios"]
+    assert [(r["what"], r["against"]) for r in ratios[:2]] == [
+        ("step, MiniLM at 8 x 32, 1 thread", "Python"),
+        ("peak memory, MiniLM at 8 x 32, 1 thread", "Python"),
+    ]
+    assert {r["ratio"] for r in ratios if "pointers" in r["what"]} == {1}
