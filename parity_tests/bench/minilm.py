@@ -17,7 +17,8 @@ class _Residual(nn.Module):
         self.norm = nn.LayerNorm(_WIDTH, 1e-12)
 
     def forward(self, branch: Tensor, hidden: Tensor) -> Tensor:
-        return self.norm(self.dropout(self.dense(branch)) + hidden)
+        hidden = self.norm(self.dropout(self.dense(branch)) + hidden)
+        return hidden
 
 
 class _Layer(nn.Module):
@@ -36,7 +37,8 @@ class _Layer(nn.Module):
         dropout = _DROPOUT if self.training else 0.0
         attended = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
         hidden = self.after_attention(attended.transpose(1, 2).reshape(rows, length, -1), hidden)
-        return self.narrow(functional.gelu(self.widen(hidden)), hidden)
+        hidden = self.narrow(functional.gelu(self.widen(hidden)), hidden)
+        return hidden
 
 
 class MiniLM(nn.Module):

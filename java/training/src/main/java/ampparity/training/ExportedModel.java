@@ -77,6 +77,7 @@ public final class ExportedModel extends Module {
    * libtorch loads too, but runs only after {@link #acceptOtherLibtorch}.
    */
   public static ExportedModel load(Path file) throws IOException {
+    Libtorch.preferHugePages();
     try (PointerScope scope = new PointerScope();
         SafetensorsReader reader = SafetensorsReader.open(file)) {
       Map<String, String> metadata = reader.metadata();
