@@ -17,8 +17,8 @@ class _Residual(nn.Module):
         self.norm = nn.LayerNorm(_WIDTH, 1e-12)
 
     def forward(self, branch: Tensor, hidden: Tensor) -> Tensor:
-        hidden = self.norm(self.dropout(self.dense(branch)) + hidden)
-        return hidden
+        output: Tensor = self.norm(self.dropout(self.dense(branch)) + hidden)
+        return output
 
 
 class _Layer(nn.Module):
@@ -37,8 +37,8 @@ class _Layer(nn.Module):
         dropout = _DROPOUT if self.training else 0.0
         attended = functional.scaled_dot_product_attention(query, key, value, mask, dropout)
         hidden = self.after_attention(attended.transpose(1, 2).reshape(rows, length, -1), hidden)
-        hidden = self.narrow(functional.gelu(self.widen(hidden)), hidden)
-        return hidden
+        output: Tensor = self.narrow(functional.gelu(self.widen(hidden)), hidden)
+        return output
 
 
 class MiniLM(nn.Module):
