@@ -66,8 +66,15 @@ def first_divergence(one: RunState, other: RunState, measure: Measure) -> Diverg
     if found:
         if found.part != "scale" and (one.is_at_start or other.is_at_start):
             found.part = "start"
-        found.cause = " ".join([_cause(found.part, one, other), *_hints(found.part, one, other)])
+        found.cause = likely_cause(found, one, other)
     return found
+
+
+def likely_cause(found: Divergence, one: RunState, other: RunState) -> str:
+    cause = _cause(found.part, one, other)
+    if found.operator and found.part == "gradients":  # which clears all that is done to them later
+        cause = f"The loss is equal, but the {found.operator.direction} pass differs."
+    return " ".join([cause, *_hints(found.part, one, other)])
 
 
 def _differences(one: RunState, other: RunState, measure: Measure) -> Iterator[Divergence]:

@@ -9,7 +9,13 @@ from collections.abc import Iterator
 from itertools import permutations
 
 from parity_tests.traces.detail import Detail, NoDetail, Operator, value_of
-from parity_tests.traces.divergence import Divergence, FirstOperator, RunState, size_of
+from parity_tests.traces.divergence import (
+    Divergence,
+    FirstOperator,
+    RunState,
+    likely_cause,
+    size_of,
+)
 
 _OF_THE_FORWARD_PASS = ("tensors", "buffers", "losses")
 OF_THE_PASSES = (*_OF_THE_FORWARD_PASS, "skipped", "gradients")
@@ -39,6 +45,7 @@ def explain(found: Divergence, one: RunState, other: RunState) -> None:
         )
         return
     found.operator, found.detail = named or _in_the_backward_pass(right, wrong)
+    found.cause = likely_cause(found, one, other)
 
 
 def _headline(run: Detail, operator: Operator, direction: str) -> tuple[FirstOperator, str]:

@@ -4,7 +4,6 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
-from parity_tests.errors import CouldNotRun
 from parity_tests.export.command import start_source
 from parity_tests.output.text import one_line
 from parity_tests.traces.divergence import Divergence
@@ -37,7 +36,7 @@ def name_the_operators(report: TrainingReport, sides: Sides, model: UserModel | 
             again, settings = sides.another(stack), replace(report.settings, steps=max(steps))
             model = model.again(settings, start_source(stack))
             replayed = Training(again, settings, model, detailed=steps).run()
-    except (CouldNotRun, OSError, MemoryError, KeyboardInterrupt) as trouble:
+    except (Exception, KeyboardInterrupt) as trouble:
         _excuse(found, f"The second run stopped. {trouble}")
         return
     _excuse(found, "A second run did not differ in the same place, so the runs do not repeat.")
@@ -45,6 +44,7 @@ def name_the_operators(report: TrainingReport, sides: Sides, model: UserModel | 
         seen = replayed.sides[name].divergence
         if seen and (seen.step, seen.what) == (divergence.step, divergence.what):
             divergence.operator, divergence.detail = seen.operator, seen.detail
+            divergence.cause = seen.cause
 
 
 def _excuse(found: dict[str, Divergence], why: str) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ class Training:
         sides: Sides,
         settings: Settings,
         model: UserModel | None = None,
-        detailed: Iterable[int] = (),
+        detailed: Collection[int] = (),
     ) -> None:
         self._sides, self._model = sides, model
         settings = model.settings if model else settings
@@ -48,7 +48,7 @@ class Training:
         if settings.resume and torch["scaler"]:
             settings = _with_saved_scaler(settings, torch["scaler"])
         self.report = TrainingReport(settings, sides, torch["version"], torch["phases"])
-        if warning := java["warning"]:
+        if (warning := java["warning"]) and not detailed:  # or else it has been given
             self.report.warning = warning
             log.warning(f"Warning: {warning}")
         self._runs = {

@@ -118,6 +118,7 @@ def test_the_operator_is_named(right, wrong, noise, fault, name, module, mark, d
     operator = found.operator
     named = operator.name, operator.module, operator.line, operator.direction
     assert named == (f"aten::{name}", module, line_of(mark), direction), found.detail
+    assert "clip" not in found.cause
 
 
 def test_a_further_operator_in_the_first_run_is_named_too(right, wrong):

@@ -1,11 +1,17 @@
-"""After a divergence, `train` runs a user's model again and names the operator."""
+"""`train` and `compare` name the first operator that differs between Python and Java."""
 
 import json
+from itertools import count
 
 import pytest
-from safetensors.numpy import load_file
+import torch
+from safetensors.torch import load_file
 
-from tests.support import ROOT, amp_parity
+from parity_tests.processes.natives import wheel_libtorch
+from parity_tests.traces.files import TraceComparison
+from python_ref import Recorder
+from tests.support import ROOT, amp_parity, java_command, run
+from tests.train import differing
 
 pytestmark = pytest.mark.long
 _LINES = (ROOT / "tests/train/differing.py").read_text().splitlines()
@@ -54,3 +60,30 @@ def test_on_mavens_natives_an_operator_of_the_blas_is_named(tmp_path):
     if result.returncode == 0:
         pytest.skip("On this processor, both libraries round alike.")
     assert found["operator"]["name"] == "aten::linear", found["detail"]
+
+
+def test_compare_holds_the_detail_of_a_java_loop_to_pythons(tmp_path, monkeypatch):
+    def against_java(fault):
+        monkeypatch.setattr(differing, "_calls", count(1))
+        torch.manual_seed(0)
+        model, optimizer, _ = differing.plain(fault)
+        torch.manual_seed(1)
+        with Recorder(tmp_path / "python", model, [optimizer]).detail(3) as recorder:
+            for _ in range(4):
+                optimizer.zero_grad()
+                with torch.autocast("cpu", torch.bfloat16):
+                    loss = model(torch.randn(8, 16))
+                loss.backward()
+                optimizer.step()
+                recorder.record(loss)
+        return TraceComparison(tmp_path / "python", tmp_path / "java")
+
+    export = ["export", "tests.train.differing:plain", "model", "--precision=bf16"]
+    assert amp_parity(*export, cwd=tmp_path, PYTHONPATH=ROOT).returncode == 0
+    java = run([*java_command(ROOT / "tests/train/Detailed.java"), wheel_libtorch()], tmp_path)
+    assert java.returncode == 0, java.stderr
+    monkeypatch.setattr(differing, "IS_A_SIDE", True)
+    assert against_java("").exit_status == 0
+    for fault, direction in {"gelu": "forward", "hook": "backward"}.items():
+        found = against_java(fault).divergence.operator
+        assert (found.name, found.line, found.direction) == ("aten::gelu", GELU, direction)
