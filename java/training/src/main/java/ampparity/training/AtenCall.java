@@ -17,6 +17,7 @@ record AtenCall(AtenOperator operator, List<Function<Frame, IValue>> arguments, 
     for (Function<Frame, IValue> argument : arguments) {
       stack.push_back(argument.apply(frame));
     }
+    operator.preconditions().accept(stack);
     if (frame.detail == null) {
       operator.handle().callBoxed(stack);
     } else {

@@ -10,6 +10,7 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.function.Consumer;
 import java.util.regex.Matcher;
 import java.util.regex.Pattern;
 import org.bytedeco.javacpp.Pointer;
@@ -18,6 +19,7 @@ import org.bytedeco.pytorch.AliasInfo;
 import org.bytedeco.pytorch.Argument;
 import org.bytedeco.pytorch.Dispatcher;
 import org.bytedeco.pytorch.IValue;
+import org.bytedeco.pytorch.IValueVector;
 import org.bytedeco.pytorch.OperatorHandle;
 import org.bytedeco.pytorch.OperatorHandleOptional;
 import org.bytedeco.pytorch.OperatorName;
@@ -28,7 +30,7 @@ import org.bytedeco.pytorch.Type.TypePtr;
  * once, and lives as long as the process.
  */
 record AtenOperator(
-    String name, OperatorHandle handle, List<Parameter> parameters, List<Type> results) {
+    String name, OperatorHandle handle, List<Parameter> parameters, List<Type> results, Consumer<IValueVector> preconditions) {
 
   /** Only a list has an {@code item}. Its name is the schema's, such as {@code Tensor?[]}. */
   record Type(String name, boolean isOptional, Type item, TypePtr inLibtorch) {
@@ -66,11 +68,13 @@ record AtenOperator(
           Dispatcher.singleton().findSchema(new OperatorName("aten::" + name.group(1), overload));
       op.require(found.has_value(), "is " + op.quoted() + ", which this libtorch does not have");
       OperatorHandle handle = forever(new OperatorHandle(found.get()));
+      List<Parameter> parameters = parameters(handle.schema().arguments());
       return new AtenOperator(
           op.text(),
           handle,
-          parameters(handle.schema().arguments()),
-          parameters(handle.schema().returns()).stream().map(Parameter::type).toList());
+          parameters,
+          parameters(handle.schema().returns()).stream().map(Parameter::type).toList(),
+          Preconditions.of(name.group(1), parameters.stream().map(Parameter::name).toList()));
     }
   }
 

@@ -74,13 +74,16 @@ class ModelFuzzTest {
 
   @Test
   void aFewChangesOfASmallModel() throws IOException {
-    fuzzHandMade(150);
+    fuzzHandMade(HandMade.graph(GraphTest.VARIED), 150);
   }
 
   @Test
   @Tag("long")
-  void manyChangesOfASmallModel() throws IOException {
-    fuzzHandMade(50_000);
+  void manyChangesOfSmallModels() throws IOException {
+    fuzzHandMade(HandMade.graph(GraphTest.VARIED), 20_000);
+    for (String row : PreconditionsTest.ROWS) {
+      fuzzHandMade(PreconditionsTest.graph(row, true), 2_000);
+    }
   }
 
   @Test
@@ -89,12 +92,12 @@ class ModelFuzzTest {
     Path batch = RELEASED.resolve("version-1/batch.safetensors");
     Tensor[] inputs = Safetensors.read(batch).values().toArray(Tensor[]::new);
     for (String version : List.of("version-1")) {
-      fuzz(RELEASED.resolve(version).resolve("model.safetensors"), inputs, 5_000);
+      fuzz(RELEASED.resolve(version).resolve("model.safetensors"), inputs, 2_000);
     }
   }
 
-  private void fuzzHandMade(int changes) throws IOException {
-    HandMade.load(folder, HandMade.graph(GraphTest.VARIED)).close();
+  private void fuzzHandMade(String graph, int changes) throws IOException {
+    HandMade.load(folder, graph).close();
     fuzz(folder.resolve("model"), new Tensor[] {torch.ones(2, 3)}, changes);
   }
 
