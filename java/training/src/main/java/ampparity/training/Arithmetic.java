@@ -156,7 +156,7 @@ final class Arithmetic {
   }
 
   /** For one element libtorch calls the C library, as Python does. Math.pow may round otherwise. */
-  private static double powerOfC(double base, double exponent) {
+  static double powerOfC(double base, double exponent) {
     try (PointerScope scope = new PointerScope()) {
       Tensor tensor = torch.scalar_to_tensor(new Scalar(base));
       return torch.pow(tensor, torch.scalar_to_tensor(new Scalar(exponent))).item_double();

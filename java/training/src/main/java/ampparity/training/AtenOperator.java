@@ -30,7 +30,11 @@ import org.bytedeco.pytorch.Type.TypePtr;
  * once, and lives as long as the process.
  */
 record AtenOperator(
-    String name, OperatorHandle handle, List<Parameter> parameters, List<Type> results, Consumer<IValueVector> preconditions) {
+    String name,
+    OperatorHandle handle,
+    List<Parameter> parameters,
+    List<Type> results,
+    Consumer<IValueVector> preconditions) {
 
   /** Only a list has an {@code item}. Its name is the schema's, such as {@code Tensor?[]}. */
   record Type(String name, boolean isOptional, Type item, TypePtr inLibtorch) {

@@ -67,7 +67,7 @@ record Beta(double value, ScalarType dtype) {
   /** Gives the rate, corrected for the bias of the mean. */
   double stepSize(double learningRate, double step) {
     if (dtype == null) {
-      return learningRate / (1 - power(value, step));
+      return learningRate / (1 - Arithmetic.powerOfC(value, step));
     }
     Tensor reciprocal = correction(step).reciprocal();
     return reciprocal.mul(new Operand(learningRate).beside(reciprocal)).item().toDouble();
@@ -76,7 +76,7 @@ record Beta(double value, ScalarType dtype) {
   /** Corrects the root of a mean square for its bias. It may do so in place. */
   UnaryOperator<Tensor> correctingTheRoot(double step) {
     if (dtype == null) {
-      Operand divisor = new Operand(power(1 - power(value, step), 0.5));
+      Operand divisor = new Operand(Arithmetic.powerOfC(1 - Arithmetic.powerOfC(value, step), 0.5));
       return root -> root.div_(divisor.beside(root));
     }
     Tensor divisor = correction(step).pow(new Scalar(0.5));
@@ -89,13 +89,6 @@ record Beta(double value, ScalarType dtype) {
 
   private Tensor tensor() {
     return Operand.scalar(value, dtype);
-  }
-
-  /** For one value libtorch calls the C library, as Python does. {@code Math.pow} may differ. */
-  private static double power(double base, double exponent) {
-    return Operand.scalar(base, ScalarType.Double)
-        .pow_(Operand.scalar(exponent, ScalarType.Double))
-        .item_double();
   }
 
   private static Tensor oneMinus(Tensor tensor) {

@@ -88,7 +88,8 @@ record Preconditions(List<String> names, IValueVector stack) {
     long rows = isPerRow ? tensor("self").size(axis) : 1;
     boolean willResize = isPerRow && tensor("running_min").numel() == 0;
     for (String name : List.of("running_min", "running_max", "scale", "zero_point")) {
-      require(willResize || tensor(name).numel() == rows, name + " does not have " + rows + " items");
+      require(
+          willResize || tensor(name).numel() == rows, name + " does not have " + rows + " items");
     }
   }
 

@@ -16,9 +16,9 @@ import org.junit.jupiter.api.io.TempDir;
 /** Arguments on which a kernel would crash the JVM are an error, and right ones are taken. */
 class PreconditionsTest {
   /**
-   * A row has an operator, its number of results, and its arguments with a choice of a right
-   * and a wrong part.
-   * F(2, 3) is a float32 tensor of that shape, I(2, 3) one of int32, and L(2, 3) is an int64 vector of those values.
+   * A row has an operator, its number of results, and its arguments with a choice of a right and a
+   * wrong part. F(2, 3) is a float32 tensor of that shape, I(2, 3) one of int32, and L(2, 3) is an
+   * int64 vector of those values.
    */
   static final List<String> ROWS =
       """
@@ -54,7 +54,8 @@ class PreconditionsTest {
   static String graph(String row, boolean isRight) {
     String[] cells = CHOICE.matcher(row).replaceAll(isRight ? "$1" : "$2").split(" ", 3);
     List<String> nodes = new ArrayList<>();
-    String args = TENSOR.matcher(cells[2]).replaceAll(it -> tensor(it.group(1), it.group(2), nodes));
+    String args =
+        TENSOR.matcher(cells[2]).replaceAll(it -> tensor(it.group(1), it.group(2), nodes));
     List<Integer> out = List.of(100, 101, 102, 103).subList(0, Integer.parseInt(cells[1]));
     nodes.add("{op: 'aten::%s', args: [%s], out: %s}".formatted(cells[0], args, out));
     return HandMade.graph(String.join(", ", nodes) + ", " + HandMade.returning(100));
@@ -74,7 +75,8 @@ class PreconditionsTest {
   }
 
   private static String add(String operator, String args, List<String> nodes) {
-    nodes.add("{op: 'aten::%s', args: [%s], out: [%d]}".formatted(operator, args, nodes.size() + 1));
+    nodes.add(
+        "{op: 'aten::%s', args: [%s], out: [%d]}".formatted(operator, args, nodes.size() + 1));
     return "{value: " + nodes.size() + "}";
   }
 
