@@ -1,7 +1,7 @@
 package ampparity.training;
 
 import ampparity.training.AtenOperator.Parameter;
-import ampparity.training.AtenOperator.Type;
+import ampparity.training.AtenOperator.SchemaType;
 import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.HashSet;
@@ -133,7 +133,7 @@ final class Arguments {
     return arguments;
   }
 
-  private Function<Frame, IValue> boxed(Field field, Type type, boolean isWritten) {
+  private Function<Frame, IValue> boxed(Field field, SchemaType type, boolean isWritten) {
     if (field.json().isJsonArray()) {
       field.require(type.item() != null, "must be of the type " + type);
       return type.item().isTensor()
@@ -149,28 +149,25 @@ final class Arguments {
     }
     field.require(!isWritten || field.isNull(), "must be a tensor, since it is written to");
     if (kind == Kind.NUMBER) {
-      return number(field, type).andThenBox(type);
+      return boxing(type, number(field, type));
     }
     IValue constant = constant(field, type, Literals.read(field));
     return frame -> constant;
   }
 
-  /** This fetches a number or a constant as Java has it. */
-  private interface Plain extends Function<Frame, Object> {
-    default Function<Frame, IValue> andThenBox(Type type) {
-      return frame -> frame.boxes.of(type, apply(frame));
-    }
+  private static Function<Frame, IValue> boxing(SchemaType type, Function<Frame, Object> plain) {
+    return frame -> frame.boxes.of(type, plain.apply(frame));
   }
 
   /** Which sort of number a value is shows only when it runs. */
-  private Plain number(Field field, Type type) {
+  private Function<Frame, Object> number(Field field, SchemaType type) {
     boolean takesOne = List.of("Tensor", "Scalar", "int", "float", "bool").contains(type.name());
     field.require(takesOne, "must be of the type " + type);
-    return number(field)::apply;
+    return number(field);
   }
 
-  private Function<Frame, IValue> constantsAndNumbers(Field field, Type type) {
-    List<Plain> items = new ArrayList<>();
+  private Function<Frame, IValue> constantsAndNumbers(Field field, SchemaType type) {
+    List<Function<Frame, Object>> items = new ArrayList<>();
     boolean varies = false;
     for (Field item : field.items()) {
       if (item.has("value")) {
@@ -182,20 +179,20 @@ final class Arguments {
         items.add(frame -> value);
       }
     }
-    Plain list =
+    Function<Frame, Object> list =
         frame -> {
           List<Object> present = new ArrayList<>(items.size());
           items.forEach(item -> present.add(item.apply(frame)));
           return present;
         };
     if (varies) {
-      return list.andThenBox(type);
+      return boxing(type, list);
     }
     IValue constant = constant(field, type, list.apply(null));
     return frame -> constant;
   }
 
-  private Function<Frame, IValue> tensors(Field field, Type item, boolean isWritten) {
+  private Function<Frame, IValue> tensors(Field field, SchemaType item, boolean isWritten) {
     List<Function<Frame, IValue>> items =
         field.items().stream().map(one -> boxed(one, item, isWritten)).toList();
     return frame -> {
@@ -205,7 +202,7 @@ final class Arguments {
     };
   }
 
-  private IValue constant(Field field, Type type, Object value) {
+  private IValue constant(Field field, SchemaType type, Object value) {
     try {
       return constants.of(type, value);
     } catch (IllegalArgumentException e) {

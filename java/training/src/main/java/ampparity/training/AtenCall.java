@@ -1,6 +1,6 @@
 package ampparity.training;
 
-import ampparity.training.AtenOperator.Type;
+import ampparity.training.AtenOperator.SchemaType;
 import java.util.List;
 import java.util.function.Consumer;
 import java.util.function.Function;
@@ -25,7 +25,7 @@ record AtenCall(AtenOperator operator, List<Function<Frame, IValue>> arguments, 
     }
     for (int i = 0; i < slots.size(); i++) {
       IValue result = stack.get(i);
-      Type type = operator.results().get(i);
+      SchemaType type = operator.results().get(i);
       if (!type.isTensor() && type.item() == null) {
         frame.setNumber(slots.get(i), Boxes.numberIn(result));
       } else if (slots.size() > 1 && type.isTensor() && !result.toTensor().defined()) {

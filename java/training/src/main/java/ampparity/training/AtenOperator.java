@@ -33,11 +33,11 @@ record AtenOperator(
     String name,
     OperatorHandle handle,
     List<Parameter> parameters,
-    List<Type> results,
+    List<SchemaType> results,
     Consumer<IValueVector> preconditions) {
 
   /** Only a list has an {@code item}. Its name is the schema's, such as {@code Tensor?[]}. */
-  record Type(String name, boolean isOptional, Type item, TypePtr inLibtorch) {
+  record SchemaType(String name, boolean isOptional, SchemaType item, TypePtr inLibtorch) {
     boolean isTensor() {
       return name.equals("Tensor");
     }
@@ -49,7 +49,7 @@ record AtenOperator(
   }
 
   /** The default is null if it has none. */
-  record Parameter(String name, Type type, boolean isWritten, IValue byDefault) {}
+  record Parameter(String name, SchemaType type, boolean isWritten, IValue byDefault) {}
 
   static final Set<String> ALLOWED = readAllowed();
 
@@ -100,15 +100,15 @@ record AtenOperator(
   }
 
   /** The text is of the real type, in which a dtype is no int. Lists are made of the other. */
-  private static Type type(String text, TypePtr type) {
+  private static SchemaType type(String text, TypePtr type) {
     boolean isOptional = text.endsWith("?");
     String name = isOptional ? text.substring(0, text.length() - 1) : text;
-    Type item = null;
+    SchemaType item = null;
     if (name.endsWith("[]")) {
       TypePtr list = isOptional ? type.get().containedType(0) : type;
       item = type(name.substring(0, name.length() - 2), list.get().containedType(0));
     }
-    return new Type(
+    return new SchemaType(
         name.replace("Int", "int").replace("Bool", "bool").replace("Float", "float"),
         isOptional,
         item,

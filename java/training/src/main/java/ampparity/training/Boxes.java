@@ -1,6 +1,6 @@
 package ampparity.training;
 
-import ampparity.training.AtenOperator.Type;
+import ampparity.training.AtenOperator.SchemaType;
 import ampparity.training.Literals.Complex;
 import java.util.Collection;
 import java.util.HashMap;
@@ -27,7 +27,7 @@ final class Boxes {
   private final Map<Key, IValue> made = new HashMap<>();
 
   /** The dispatcher converts nothing, so the result has exactly this type. */
-  IValue of(Type type, Object value) {
+  IValue of(SchemaType type, Object value) {
     Key key = new Key(type.name(), type.isOptional(), value);
     IValue box = made.get(key);
     if (box == null) {
@@ -61,7 +61,7 @@ final class Boxes {
   }
 
   /** Returns null if the value is not of the type. */
-  private IValue make(Type type, Object value) {
+  private IValue make(SchemaType type, Object value) {
     if (value == null) {
       return type.isOptional() ? new IValue() : null;
     }
@@ -85,7 +85,7 @@ final class Boxes {
     };
   }
 
-  private IValue list(Type item, List<?> items) {
+  private IValue list(SchemaType item, List<?> items) {
     GenericList list = new GenericList(item.inLibtorch());
     items.forEach(value -> list.push_back(of(item, value)));
     return new IValue(list);

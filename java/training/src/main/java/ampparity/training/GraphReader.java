@@ -2,7 +2,7 @@ package ampparity.training;
 
 import ampparity.amp.Autocast;
 import ampparity.training.Arguments.Kind;
-import ampparity.training.AtenOperator.Type;
+import ampparity.training.AtenOperator.SchemaType;
 import ampparity.training.Graph.Branch;
 import ampparity.training.Graph.Node;
 import ampparity.training.Graph.Place;
@@ -153,7 +153,7 @@ final class GraphReader {
     return new AtenCall(operator, given, results(node, kinds));
   }
 
-  private static Kind kindOf(Field node, Type result) {
+  private static Kind kindOf(Field node, SchemaType result) {
     return switch (result.toString()) {
       case "Tensor" -> Kind.TENSOR;
       case "Tensor[]" -> Kind.LIST;
