@@ -58,7 +58,7 @@ final class Arithmetic {
 
   /** This is equality for a graph's conditions: all NaNs are equal, and 0.0 is not -0.0. */
   static boolean same(Object a, Object b) {
-    return a instanceof Double && b instanceof Double
+    return (a instanceof Double && b instanceof Double)
         ? a.equals(b)
         : holds(a, b, order -> order == 0);
   }
@@ -97,7 +97,7 @@ final class Arithmetic {
   private static BinaryOperator<Object> bitwise(LongBinaryOperator operator) {
     return (a, b) -> {
       long bits = operator.applyAsLong(integer(a), integer(b));
-      return a instanceof Boolean && b instanceof Boolean ? (Object) (bits != 0) : (Object) bits;
+      return (a instanceof Boolean && b instanceof Boolean) ? (Object) (bits != 0) : (Object) bits;
     };
   }
 
@@ -126,7 +126,7 @@ final class Arithmetic {
   /** It goes by the exact remainder, so 1 // 0.1 is 9. */
   private static double floorOfReal(double x, double y) {
     double rest = x % y;
-    double quotient = (x - rest) / y - (rest != 0 && (rest < 0) != (y < 0) ? 1 : 0);
+    double quotient = (x - rest) / y - ((rest != 0 && (rest < 0) != (y < 0)) ? 1 : 0);
     if (quotient == 0) {
       return Math.copySign(0, x / y);
     }

@@ -20,15 +20,6 @@ import org.bytedeco.pytorch.TensorVector;
  * weights. What it makes joins the current scope.
  */
 final class Frame {
-  /** A condition of the graph does not hold. Its message is the condition. */
-  static final class Unmet extends RuntimeException {
-    private static final long serialVersionUID = 1;
-
-    Unmet(String condition) {
-      super(condition);
-    }
-  }
-
   final IValueVector stack = new IValueVector();
   final Boxes boxes = new Boxes();
   final Deque<Autocast> regions = new ArrayDeque<>();
@@ -90,7 +81,7 @@ final class Frame {
     place = node.place();
     try {
       node.action().accept(this);
-    } catch (Unmet unmet) {
+    } catch (Condition.Unmet unmet) {
       throw inputs.unfit(unmet.getMessage() + ", in " + node.place());
     } catch (RuntimeException e) {
       throw new IllegalArgumentException(

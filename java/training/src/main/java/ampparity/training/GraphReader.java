@@ -104,22 +104,8 @@ final class GraphReader {
       one.require(cases.put(Literals.number(one.get("equals")), branch) == null, "comes twice");
     }
     node.require(!cases.isEmpty(), "must have a case");
-    UnaryOperator<Object> matching = matching(node, cases.keySet());
-    return frame -> frame.goOnWith(cases.get(matching.apply(subject.apply(frame))));
-  }
-
-  /** The function returns the constant that a value equals, or refuses the call. */
-  private static UnaryOperator<Object> matching(Field node, Set<Object> constants) {
-    String why = node.get("why").isNull() ? null : node.get("why").text();
-    return value -> {
-      for (Object constant : constants) {
-        if (Arithmetic.same(value, constant)) {
-          return constant;
-        }
-      }
-      throw new Frame.Unmet(
-          why != null ? why : "a value that is now " + value + " is one of " + constants);
-    };
+    Condition condition = Condition.of(node, cases.keySet());
+    return frame -> frame.goOnWith(cases.get(condition.meet(subject.apply(frame))));
   }
 
   private Consumer<Frame> action(Field node) {
@@ -287,9 +273,9 @@ final class GraphReader {
 
   private Consumer<Frame> check(Field node) {
     Function<Frame, Object> subject = arguments.number(args(node, 2).get(0));
-    UnaryOperator<Object> matching = matching(node, Set.of(Literals.number(args(node, 2).get(1))));
+    Condition condition = Condition.of(node, Set.of(Literals.number(args(node, 2).get(1))));
     results(node);
-    return subject.andThen(matching)::apply;
+    return frame -> condition.meet(subject.apply(frame));
   }
 
   private Function<Frame, Long> integer(Field field) {

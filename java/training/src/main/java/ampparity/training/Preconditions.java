@@ -64,7 +64,7 @@ record Preconditions(List<String> names, IValueVector stack) {
     boolean isLong =
         names.contains("out")
             ? tensor("out").scalar_type().value == ScalarType.Long.value
-            : !get("dtype").isNone() && get("dtype").toInt() == ScalarType.Long.value;
+            : (!get("dtype").isNone() && get("dtype").toInt() == ScalarType.Long.value);
     require(!isLong || get("step").toScalar().toLong() != 0, "its step is 0 as an integer");
   }
 
