@@ -32,7 +32,7 @@ def bits(tensors):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("version", ["version-1"])
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
 def test_a_stored_model_trains_to_pythons_bits(version, tmp_path):
     file = RELEASED.with_name(version) / "model.safetensors"
     command = java_command(ROOT / "tests/java/StoredModel.java")

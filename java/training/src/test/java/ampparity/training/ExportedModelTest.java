@@ -67,6 +67,22 @@ class ExportedModelTest {
   }
 
   @Test
+  void theStoredFileOfVersion2PredictsTheSameFromTheSameWeights() throws IOException {
+    Checkpoint.saveWeights(folder.resolve("weights"), model);
+    Path file = STORED.resolveSibling("version-2").resolve("model.safetensors");
+    try (ExportedModel later = ExportedModel.load(file).acceptOtherLibtorch();
+        Autocast region = later.precision().autocast(DeviceType.CPU)) {
+      Checkpoint.loadWeights(folder.resolve("weights"), later);
+      NamedTensors.buffersOf(later).get("angles").copy_(model.buffers().get(0)); // it is not saved
+      model.eval();
+      later.eval();
+      assertThat(torch.equal(later.outputs(batch).get(1), outputs(batch).get(1))).isTrue();
+      later.train(true);
+      assertThat(torch.equal(later.outputs(batch).get(1), outputs(batch).get(1))).isFalse();
+    }
+  }
+
+  @Test
   void anotherPrecisionIsAnErrorAndNoDrift() {
     for (Precision other : List.of(Precision.FP32, Precision.FP16)) {
       try (Autocast region = other.autocast(DeviceType.CPU)) {

@@ -91,7 +91,7 @@ class ModelFuzzTest {
   void manyChangesOfTheStoredModels() throws IOException {
     Path batch = RELEASED.resolve("version-1/batch.safetensors");
     Tensor[] inputs = Safetensors.read(batch).values().toArray(Tensor[]::new);
-    for (String version : List.of("version-1")) {
+    for (String version : List.of("version-1", "version-2")) {
       fuzz(RELEASED.resolve(version).resolve("model.safetensors"), inputs, 2_000);
     }
   }
