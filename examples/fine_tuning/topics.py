@@ -2,60 +2,64 @@
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from torch.utils.data import DataLoader
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 from python_ref import Recorder
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-PAIRS = [
-    ["The soup needs salt.", "It will rain all day."],
-    ["Bake the bread slowly.", "A storm is coming."],
-    ["These plums are ripe.", "Fog hides the hills today."],
+TOPICS = {0: "food", 1: "weather"}
+SENTENCES = [
+    ("The soup needs salt.", 0),
+    ("These apples are ripe.", 0),
+    ("Slice the bread thin.", 0),
+    ("We had rice and beans for dinner.", 0),
+    ("A storm is coming.", 1),
+    ("Fog hides the hills.", 1),
+    ("The wind is cold.", 1),
+    ("It will rain all day.", 1),
 ]
-STEPS = 15
+QUESTIONS = ["Pass the butter.", "Snow fell in the night."]
+EPOCHS = 3
 
-
-class Topics(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net = AutoModelForSequenceClassification.from_pretrained(NAME, num_labels=2).train()
-
-    def forward(self, tokens, mask, labels):
-        result = self.net(input_ids=tokens, attention_mask=mask, labels=labels)
-        return result.loss, result.logits
+tokenizer = AutoTokenizer.from_pretrained(NAME)
 
 
 def build():
     torch.manual_seed(0)  # the classifier's weights are new
-    model, tokenizer = Topics(), AutoTokenizer.from_pretrained(NAME)
-    encoded = [tokenizer(pair, padding=True, return_tensors="pt") for pair in PAIRS]
-    batches = [(e.input_ids, e.attention_mask, torch.tensor([0, 1])) for e in encoded]
-    return model, torch.optim.AdamW(model.parameters(), 1e-4), batches
+    model = AutoModelForSequenceClassification.from_pretrained(NAME, id2label=TOPICS).train()
+    weights = [p for name, p in model.named_parameters() if not name.endswith("bias")]
+    biases = [p for name, p in model.named_parameters() if name.endswith("bias")]
+    groups = [{"params": weights}, {"params": biases, "weight_decay": 0}]
+    examples = [{**tokenizer(text), "label": label} for text, label in SENTENCES]
+    loader = DataLoader(examples, 2, shuffle=True, collate_fn=DataCollatorWithPadding(tokenizer))
+    return model, torch.optim.AdamW(groups, 1e-4), loader
 
 
 def train():
     torch.set_num_threads(1)
-    model, optimizer, batches = build()
-    named = {
-        f"{i}.{j}": tensor for i, batch in enumerate(batches) for j, tensor in enumerate(batch)
-    }
-    save_file(named, "batches.safetensors")
+    model, optimizer, loader = build()
+    batches = [batch for _ in range(EPOCHS) for batch in loader]
+    for step, batch in enumerate(batches, 1):
+        save_file(dict(batch), f"batch-{step}.safetensors")
+    questions = tokenizer(QUESTIONS, padding=True, return_tensors="pt")
+    save_file(dict(questions), "questions.safetensors")
+
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
-    torch.manual_seed(1)  # for dropout
+    torch.manual_seed(1)  # only now, so that dropout alone draws from it, as in Java
     with Recorder("python.jsonl", model, [optimizer], scaler) as recorder:
-        for step in range(STEPS):
-            batch = batches[step % len(batches)]
-            recorder.inputs(*batch)
+        for step, batch in enumerate(batches, 1):
+            recorder.inputs(batch)
             optimizer.zero_grad()
             with torch.autocast("cpu", torch.float16):
-                loss, _ = model(*batch)
+                loss = model(**batch).loss
             scaler.scale(loss).backward()
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             scaler.step(optimizer)
             scaler.update()
             recorder.record(loss)
-            print(f"step {step + 1}  loss {loss.item():.4f}")
+            print(f"step {step}  loss {loss.item():.4f}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from parity_tests.export import model_file
+from parity_tests.export import model_file, pretrained
 from parity_tests.export.batch import Batch
 from parity_tests.export.capture.origins import varies
 from parity_tests.export.capture.tape import Shared
@@ -22,8 +22,11 @@ def export(setup: Setup, batches: Iterator[Batch], precision: str, file: Path) -
     model = setup.model
     shared = Shared(Weights(model), Places(model))
     calls = Survey(setup, precision, shared).run(batches)
-    model_file.write(file, model, precision, calls, shared)
+    folder = pretrained.describe(model)
+    model_file.write(file, precision, calls, shared, folder)
     notes = list(_notes(calls, shared))
+    if folder and "refusal" in folder:
+        notes.append(f"Java refuses savePretrained. {folder['refusal']}")
     if at_rest := sum(not module.training for module in model.modules()):
         notes.append(f"{at_rest} modules are in evaluation mode, and stay so in training.")
     return notes

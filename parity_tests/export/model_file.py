@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from parity_tests.errors import CouldNotRun
-from parity_tests.export import pretrained, settings
+from parity_tests.export import settings
 from parity_tests.export.capture.tape import Shared
 from parity_tests.export.graph import finished
 from parity_tests.export.nodes import every_node, name_of, references
@@ -22,7 +21,9 @@ VERSION = "2"
 _LARGEST_HEADER = 30 * 2**20  # readers take 32 MiB, and the list of tensors needs some
 
 
-def write(file: Path, model: nn.Module, precision: str, calls: list[Call], shared: Shared) -> None:
+def write(
+    file: Path, precision: str, calls: list[Call], shared: Shared, pretrained: object
+) -> None:
     weights = _needed(shared.weights.all, calls)
     require_apart(weights)
     indices = {weight.index: index for index, weight in enumerate(weights)}
@@ -45,7 +46,7 @@ def write(file: Path, model: nn.Module, precision: str, calls: list[Call], share
         "calls": list(map(described, calls)),
         "graphs": graphs,
         "places": [place._asdict() for place in shared.indices],
-        "pretrained": pretrained.describe(model),
+        "pretrained": pretrained,
     }
     text = json.dumps(description, separators=(",", ":"))
     if len(json.dumps(text)) > _LARGEST_HEADER:

@@ -1,6 +1,7 @@
 import ampparity.amp.Autocast;
 import ampparity.amp.GradScaler;
 import ampparity.training.*;
+import ampparity.training.Adam; // JavaCPP has one too
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
@@ -59,7 +60,7 @@ public class Recipes {
 
             // Clipping: unscale first, so that the threshold means what it says.
             scaler.unscale(adam);
-            Gradients.clipNorm(adam.parameters(), 1.0);
+            Gradients.clipNorm(body.parameters(), 1.0);
 
             // Two optimizers: each skips by itself, and one update follows both.
             boolean stepped = scaler.step(adam);
