@@ -34,12 +34,14 @@ class Explorer:
 
     def add(self, graph: Graph, situation: Situation, batch: Batch) -> bool:
         """Tells whether the batch takes a new path. The model is left as it was."""
-        with self._undone():
-            path, results = self._record(situation, batch)
-            changes = self.state.changes()
+        with self._undone(keeps_state=True):
+            try:
+                path, results = self._record(situation, batch)
+            finally:
+                changed = self.state.restore()
         self._history.append((situation, batch, results))
-        if changes:
-            self._require_a_cache(situation, batch, list(changes), results)
+        if changed:
+            self._require_a_cache(situation, batch, changed, results)
         return self._take(graph, situation, batch, path)
 
     def settle(self, graph: Graph, situation: Situation, batch: Batch) -> None:

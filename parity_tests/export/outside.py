@@ -23,8 +23,7 @@ def require_no_hooks(model: nn.Module, optimizer: Any) -> None:
 
 
 def require_unmoved(mover: str, state: State, weights: Weights) -> None:
-    moved = [*state.changes(), *(weight.name for weight in weights.restore())]
-    state.restore()
+    moved = [*state.restore(), *(weight.name for weight in weights.restore())]
     if moved:
         raise CouldNotRun(
             f"{mover} changes {moved[0]}, and the graph would keep its first value. Pass that "

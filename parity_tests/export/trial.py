@@ -10,7 +10,7 @@ from parity_tests.export.batch import Batch
 from parity_tests.export.graph import finished
 from parity_tests.export.nodes import Node
 from parity_tests.export.situations import Situation
-from parity_tests.export.weights import Weights, as_java_loads_it
+from parity_tests.export.weights import Weights
 from python_ref._digest import digest
 
 Results = dict[str, str]
@@ -36,10 +36,7 @@ def of_the_path(path: list[Node], weights: Weights, situation: Situation, batch:
     def call() -> dict[str, Tensor]:
         return replay.run(finished(path), copies, list(batch.copy().tensors.values()))
 
-    copies = [
-        as_java_loads_it(weight.tensor).requires_grad_(weight.role == "parameter")
-        for weight in weights.all
-    ]
+    copies = [weight.for_a_trial() for weight in weights.all]
     return dict(_results(call, situation, weights, lambda: copies))
 
 
@@ -69,7 +66,7 @@ def _results(
         if tensor.is_leaf and tensor.grad is not None:
             yield f"the gradient of {weight.name}", _text(tensor.grad)
     for weight, tensor in named:
-        if weight.role != "parameter" or weight.is_written or not tensor.equal(weight.original):
+        if weight.differs_from(tensor):
             yield f"the new value of {weight.name}", _text(tensor)
 
 

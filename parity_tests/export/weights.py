@@ -28,7 +28,7 @@ class Weight:
             raise CouldNotRun(f"{self.name} is lazy. Call the model once before you return it.")
         require_plain(self.tensor, self.name)
         self.memory, self._requires_grad = self.tensor.data, self.tensor.requires_grad
-        self.original = as_java_loads_it(self.memory)
+        self.original = _as_java_loads_it(self.memory)
 
     @property
     def is_buffer(self) -> bool:
@@ -40,10 +40,17 @@ class Weight:
         if has_moved or self.tensor.requires_grad != self._requires_grad:
             self.tensor.detach_().data, has_moved = self.memory, True
             self.tensor.requires_grad_(self._requires_grad)
-        if torch.equal(_bits(self.memory), _bits(self.original)):
-            return has_moved
-        self.memory.copy_(self.original)
-        return True
+        if has_changed := self.differs_from(self.memory):
+            self.memory.copy_(self.original)
+        return has_moved or has_changed
+
+    def differs_from(self, tensor: Tensor) -> bool:
+        return not torch.equal(_bits(tensor), _bits(self.original))
+
+    def for_a_trial(self) -> Tensor:
+        """Returns its present values as Java would have them, and copies only what will change."""
+        values = _as_java_loads_it(self.tensor) if self.is_written else self.original.detach()
+        return values.requires_grad_(self.role == "parameter")
 
     def described(self) -> dict[str, Any]:
         strides = None if _has_usual_strides(self.original) else self.original.stride()
@@ -134,7 +141,7 @@ def require_apart(weights: list[Weight]) -> None:
                 )
 
 
-def as_java_loads_it(tensor: Tensor) -> Tensor:
+def _as_java_loads_it(tensor: Tensor) -> Tensor:
     """Returns a copy. It keeps strides such as those of channels_last, which choose kernels."""
     if 0 in tensor.stride():
         return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -78,7 +78,7 @@ def _narrowed(tape: Tape, tensor: Tensor, index: Any) -> tuple[Tensor, list[Tens
 def _is_several(index: Any) -> bool:
     """As in NumPy of old, a short list that holds more than numbers counts as a tuple."""
     if isinstance(index, list) and len(index) < 32:
-        several = Tensor | Sequence | numpy.ndarray | slice
+        several = (Tensor, Sequence, numpy.ndarray, slice)
         return any(it is None or it is Ellipsis or isinstance(it, several) for it in index)
     return isinstance(index, tuple)
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.nn.modules import module as of_modules
 
 from parity_tests.export.capture.numbers import plain
 from python_ref._digest import digest
@@ -21,6 +22,13 @@ from python_ref._digest import digest
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "parity_tests", "python_ref"}
 _WITH_NO_STATE = ("logging", "threading", "_thread", "typing", "enum", "weakref", "pathlib")
+_WRAPPERS = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
 _MISSING = object()
 _DEEPEST = 6
 
@@ -36,11 +44,14 @@ class State:
     def __init__(self, model: torch.nn.Module) -> None:
         self._watched: dict[int, tuple[str, Any, Parts]] = {}
         self._globals: dict[tuple[int, str], tuple[str, Parts, Any]] = {}
+        # Each module is marked first, so that what it holds is named after it.
         for name, module in reversed(list(model.named_modules())):
-            self._watched[id(module)] = (f"model.{name}".rstrip("."), module, _parts(module))
+            self._watched[id(module)] = (f"model.{name}".rstrip("."), module, {})
         for name, module, _ in list(self._watched.values()):
             del self._watched[id(module)]
             self.watch(name, module)
+        self.watch("a global hook", of_modules._global_forward_pre_hooks)
+        self.watch("a global hook", of_modules._global_forward_hooks)
 
     def watch(self, name: str, root: object) -> None:
         waiting = deque([(name, root)])
@@ -67,9 +78,10 @@ class State:
         """Returns a description of each new value, by its name."""
         return {name: _described(new) for name, _, _, _, new in self._changed()}
 
-    def restore(self) -> None:
-        """What cannot be put back, such as an iterator, stays among the changes."""
-        for _, thing, key, old, _ in list(self._changed()):
+    def restore(self) -> list[str]:
+        """Returns the names of what had changed. An iterator, for one, cannot be put back."""
+        changed = list(self._changed())
+        for _, thing, key, old, _ in changed:
             if isinstance(thing, list | set | deque):
                 thing.clear()
                 items = self._watched[id(thing)][2].values()
@@ -79,6 +91,7 @@ class State:
             else:
                 with suppress(AttributeError, TypeError):
                     _put_attribute(thing, key, old)
+        return [name for name, *_ in changed]
 
     def _changed(self) -> Iterator[tuple[str, Any, Any, Any, Any]]:
         for name, thing, before in self._watched.values():
@@ -138,10 +151,8 @@ def _parts(thing: Any) -> Parts:
         return {**dict(cells), **vars(thing), "__defaults__": thing.__defaults__}
     if kind is types.CellType:
         return dict(zip(["cell_contents"], gc.get_referents(thing), strict=False))
-    if kind is types.MethodType:
-        return {"__self__": thing.__self__, "__func__": thing.__func__}
-    if kind is functools.partial:
-        return {"func": thing.func, "args": thing.args, "keywords": thing.keywords}
+    if kind in _WRAPPERS:
+        return {name: getattr(thing, name) for name in _WRAPPERS[kind]}
     if str(kind.__module__).partition(".")[0] in _WITH_NO_STATE:
         return {}
     attributes = object.__getattribute__(thing, "__dict__") if kind.__dictoffset__ else {}
