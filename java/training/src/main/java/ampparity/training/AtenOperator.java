@@ -89,7 +89,7 @@ record AtenOperator(
       AliasInfo alias = one.alias_info();
       parameters.add(
           new Parameter(
-              Pointer.isNull(one.name()) ? "" : one.name().getString(),
+              nameOf(one),
               type(one.real_type().get().str().getString().replace("Sym", ""), one.type()),
               !Pointer.isNull(alias) && alias.isWrite(),
               one.default_value().has_value()
@@ -97,6 +97,11 @@ record AtenOperator(
                   : null));
     }
     return List.copyOf(parameters);
+  }
+
+  /** The binding gives null for the empty name of a result. */
+  static String nameOf(Argument argument) {
+    return Pointer.isNull(argument.name()) ? "" : argument.name().getString();
   }
 
   /** The text is of the real type, in which a dtype is no int. Lists are made of the other. */

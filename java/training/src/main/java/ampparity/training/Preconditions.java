@@ -32,6 +32,7 @@ record Preconditions(List<String> names, IValueVector stack) {
           entry("rnn_relu", call -> call.layers(1)),
           entry("rnn_tanh", call -> call.layers(1)),
           entry("pad", call -> call.padding("pad")),
+          entry("pdist", Preconditions::distances),
           entry("reflection_pad3d", Preconditions::paddingOfVolumes),
           entry("replication_pad3d", Preconditions::paddingOfVolumes),
           entry("scaled_dot_product_attention", Preconditions::attention));
@@ -150,6 +151,11 @@ record Preconditions(List<String> names, IValueVector stack) {
     long[] amounts = get(name).toIntVector().get();
     require(Arrays.stream(amounts).allMatch(n -> n == (int) n), "its padding is too large");
     return amounts.length;
+  }
+
+  /** It is the backward pass that would crash. */
+  private void distances() {
+    require(!tensor("self").requires_grad() || tensor("self").size(0) > 0, "it has no rows");
   }
 
   private void attention() {

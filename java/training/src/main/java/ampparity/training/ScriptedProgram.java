@@ -44,6 +44,9 @@ final class ScriptedProgram implements ExportedModel.Program {
     training = plan(description.get("training"));
     evaluation = plan(description.get("evaluation"));
     code = torch.compile(source.text());
+    for (String function : functions) {
+      ScriptCodes.check(code.get_function(new QualifiedName(function)), source);
+    }
     this.weights = list(weights);
   }
 

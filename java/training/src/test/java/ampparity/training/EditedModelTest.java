@@ -228,6 +228,21 @@ class EditedModelTest {
   }
 
   @Test
+  void version1GivesLibtorchOnlyCodesThatItKnows() throws IOException {
+    rows("""
+         torch.ones([2], dtype=-2) => aten::ones an unknown dtype
+         torch.to(v1, len(t)) => aten::to an unknown dtype
+         v1 if bool(v1) else torch.softmax(v1, 0, 99) => aten::softmax an unknown dtype
+         torch.ones([2], layout=55) => an unknown layout
+         torch.clone(v1, memory_format=77) => an unknown memory_format
+         """)
+        .forEach(
+            row ->
+                assertThatThrownBy(() -> scripted("v1 = " + row[0])).hasMessageContaining(row[1]));
+    scripted("v1 = torch.ones([2], dtype=15, layout=0)").close();
+  }
+
+  @Test
   void version1IsNeverSoDeepThatItsCompilerOverflowsTheStack() throws IOException {
     for (String around : new String[] {"(%s)", "%s and True", "not %s", "bool(%s)"}) {
       String expression = "bool(v1)";

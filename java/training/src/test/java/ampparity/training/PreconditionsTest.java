@@ -17,8 +17,8 @@ import org.junit.jupiter.api.io.TempDir;
 class PreconditionsTest {
   /**
    * A row has an operator, its number of results, and its arguments with a choice of a right and a
-   * wrong part. F(2, 3) is a float32 tensor of that shape, I(2, 3) one of int32, and L(2, 3) is an
-   * int64 vector of those values.
+   * wrong part. F(2, 3) is a float32 tensor of that shape, G one with gradients, and I one of
+   * int32. L(2, 3) is an int64 vector of those values.
    */
   static final List<String> ROWS =
       """
@@ -37,6 +37,7 @@ class PreconditionsTest {
       true, 1, 0, true, false, true
       lstm.input 3 F(4, 1, 3), [F(2, 1, 1), F(2, <1|0>, 2)], \
       [F(8, 3), F(8, 1), F(1, 2), F(8, 1), F(8, 1), F(1, 2)], false, 2, 0, true, false, false
+      pdist 1 G(<2|0>, 3)
       reflection_pad3d 1 F(1, 2, 2, 2), [<1, 1, 1, 1, 1, 1|>]
       pad 1 F(1, 2, 2, 2), [<1, 1|MAX, MAX>, 0, 0, 0, 0], replicate
       scaled_dot_product_attention 1 F(1, 2, 3, 2), F(1, <1|0>, 3, 2), F(1, 1, 3, 2), \
@@ -47,7 +48,7 @@ class PreconditionsTest {
           .toList();
 
   private static final Pattern CHOICE = Pattern.compile("<(.*)\\|(.*)>");
-  private static final Pattern TENSOR = Pattern.compile("([FIL])\\((.*?)\\)");
+  private static final Pattern TENSOR = Pattern.compile("([FGIL])\\((.*?)\\)");
 
   @TempDir Path folder;
 
@@ -63,7 +64,9 @@ class PreconditionsTest {
 
   /** Adds the nodes that make it, and returns its value. */
   private static String tensor(String kind, String numbers, List<String> nodes) {
-    if (!kind.equals("L")) {
+    if (kind.equals("G")) {
+      return add("requires_grad_", tensor("F", numbers, nodes), nodes);
+    } else if (!kind.equals("L")) {
       String dtype = kind.equals("F") ? "float32" : "int32";
       return add("ones", "[%s], {dtype: %s}".formatted(numbers, dtype), nodes);
     }
