@@ -102,7 +102,7 @@ class Detail:
             self._numbers[tensor] = number, version
             self._tensors.append(_summary_if_any(tensor))
         # The result of a custom autograd function needs a gradient only after it has been made.
-        if tensor.requires_grad and torch.is_grad_enabled() and number not in self._gradients:
+        if _may_get_a_gradient(tensor) and number not in self._gradients:
             self._gradients[number] = []
             self._hooks.enter_context(tensor.register_hook(partial(self._take_gradient, number)))
             if isinstance(node := tensor.grad_fn, BackwardCFunction):
@@ -120,6 +120,11 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _tensors_in(item)
+
+
+def _may_get_a_gradient(tensor: Tensor) -> bool:
+    """Gradients are off inside a custom function, and a view that is made there only seems to."""
+    return tensor.requires_grad and (torch.is_grad_enabled() or not tensor._is_view())
 
 
 def _summary_if_any(tensor: Tensor) -> dict[str, Any] | None:

@@ -97,7 +97,7 @@ def _in_the_forward_pass(right: Detail, wrong: Detail) -> tuple[FirstOperator, s
     # If one run has a further operator, the other's next one only seems to differ.
     operator, ours, theirs = min(firsts, key=lambda f: f[0].identity in f[2].run.identities)
     run, other, twin = ours.run, theirs.run, theirs.twin_of(operator, ours.run)
-    if twin and twin.name == operator.name:
+    if twin and twin.identity == operator.identity:
         sizes = (
             size_of(other.tensors[want], run.tensors[got])
             for want, got in zip(twin.results, operator.results, strict=False)

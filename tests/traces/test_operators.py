@@ -121,6 +121,14 @@ def test_the_operator_is_named(right, wrong, noise, fault, name, module, mark, d
     assert "clip" not in found.cause
 
 
+def test_a_reentrant_checkpoint_is_named_as_a_whole(right, wrong):
+    found = TraceComparison(right, train(wrong, "hook", "reentrant")).divergence
+    assert (found.operator.module, "CheckpointFunction" in found.detail) == (
+        "blocks.1 (Block)",
+        True,
+    )
+
+
 def test_a_further_operator_in_the_first_run_is_named_too(right, wrong):
     operator = TraceComparison(train(wrong, "further"), right).divergence.operator
     assert (operator.name, operator.run) == ("aten::sin", str(wrong))
