@@ -13,7 +13,14 @@ from parity_tests.export.capture.origins import CHANCE
 from parity_tests.export.capture.python_calls import Calls
 from parity_tests.export.capture.python_state import State
 from parity_tests.export.capture.tape import Shared
-from parity_tests.export.graph import Graph, Mismatch, fingerprint, in_words, is_two_sided
+from parity_tests.export.graph import (
+    Graph,
+    Mismatch,
+    fingerprint,
+    in_words,
+    is_boolean,
+    is_two_sided,
+)
 from parity_tests.export.nodes import Node
 from parity_tests.export.refusal import Refusal, Unexplained
 from parity_tests.export.situations import Situation
@@ -48,20 +55,26 @@ class Explorer:
         """A branch on chance, or on a buffer that moves, will go both ways in any long run."""
         with self._undone():
             for _ in range(_CALLS_IN_A_ROW):
-                if not self._unsettled(graph):
-                    return
+                if not (condition := self._unsettled(graph)) or not is_boolean(condition):
+                    break
                 with self._undone(to_the_start=False):
                     path, _ = self._record(situation, batch)
                 self._take(graph, situation, batch, path, to_the_start=False)
                 self._record(situation, batch)
                 self.state.restore()
-        if condition := self._unsettled(graph):
-            causes = [*(condition["origin"] & CHANCE), *self._moving_weights(condition)]
+        if not (condition := self._unsettled(graph)):
+            return
+        place = self._shared.place_of(condition)
+        causes = " and ".join([*(condition["origin"] & CHANCE), *self._moving_weights(condition)])
+        if is_boolean(condition):
             raise Refusal(
-                f"{self._shared.place_of(condition)}, decides in Python on {' and '.join(causes)}. "
-                f"After {_CALLS_IN_A_ROW} calls, some of its branches have still not run. Compute "
-                "both sides, and choose with torch.where."
+                f"{place}, decides in Python on {causes}. After {_CALLS_IN_A_ROW} calls, some of "
+                "its branches have still not run. Compute both sides, and choose with torch.where."
             )
+        raise Refusal(
+            f"{place}, makes a Python number of {causes}. A graph would keep one value, so "
+            "compute with the tensor itself. Batch norm does this if its momentum is None."
+        )
 
     def require_no_history(self) -> None:
         """Each path starts from the model as it was given. So a cache must change no result."""

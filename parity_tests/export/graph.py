@@ -60,6 +60,10 @@ def fingerprint(path: list[Node]) -> str:
     return "".join(map(_essence, path))
 
 
+def is_boolean(condition: Node) -> bool:
+    return isinstance(_outcomes_of(condition)[0], bool)
+
+
 def is_two_sided(condition: Node) -> bool:
     return sorted(map(repr, _outcomes_of(condition))) == ["False", "True"]
 

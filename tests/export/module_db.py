@@ -23,7 +23,7 @@ SAMPLES = 4  # of each module, spread over its list
 
 
 class Sampled(nn.Module):
-    """Its weight gives a gradient to a module that has none of its own."""
+    """Its weight gives every module a gradient, and leaves the sample's values as they are."""
 
     def __init__(self, module, leaves, structure):
         super().__init__()
@@ -31,7 +31,8 @@ class Sampled(nn.Module):
         self.weight = nn.Parameter(torch.ones(()))
 
     def forward(self, first, *others):
-        given = iter([first * self.weight if first.is_floating_point() else first, *others])
+        zero = self.weight - self.weight.detach()
+        given = iter([first + zero if first.is_floating_point() else first, *others])
         leaves = [next(given) if leaf is ... else leaf for leaf in self.leaves]
         args, kwargs = _pytree.tree_unflatten(leaves, self.structure)
         results = _pytree.tree_leaves(self.module(*args, **kwargs))
@@ -44,6 +45,7 @@ def build(info, sample):
     leaves, structure = _pytree.tree_flatten((called.args, called.kwargs))
     blanks = [... if torch.is_tensor(leaf) else leaf for leaf in leaves]
     model = Sampled(info.module_cls(*made.args, **made.kwargs), blanks, structure)
+    model.float()  # fractional pooling's samples are always float64
     batch = tuple(filter(torch.is_tensor, leaves))
     if info.is_lazy:
         model(*batch)

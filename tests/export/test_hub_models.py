@@ -27,13 +27,18 @@ def hub(transformers):
 
 
 @pytest.fixture(scope="module")
+def further(hub):
+    return importlib.import_module("tests.export.models.further")
+
+
+@pytest.fixture(scope="module")
 def train(transformers):
     with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}:{transformers}"), ExitStack() as stack:
         sides, source = Sides(stack), start_source(stack)
 
-        def train(name, precision, **settings):
+        def train(name, precision, module="hub", **settings):
             with ExitStack() as files:
-                target = f"tests.export.models.hub:{name}"
+                target = f"tests.export.models.{module}:{name}"
                 given = Settings(target, precision, steps=10, clip=1.0, **settings)
                 record = Training(sides, given, UserModel(given, source, files)).run()
             print(record.text())
@@ -53,6 +58,23 @@ def train(transformers):
 )  # fmt: skip
 def test_an_architecture_is_identical_for_ten_steps(train, name, precision):
     train(name, precision, init_scale=1024.0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bart", "clip", "convnext_v2", "deberta_v2", "gemma2", "mamba", "modernbert", "segformer",
+        "swin",
+    ],
+)  # fmt: skip
+def test_a_further_architecture_trains_and_predicts(train, java, further, name):
+    train(name, "bf16", "further")
+    java.require_the_same(getattr(further, name), "fp16")
+
+
+def test_the_backward_pass_that_bloom_has_in_python_is_refused(further, tmp_path):
+    with pytest.raises(CouldNotRun, match=r"modeling_bloom\.py.*autograd function GeLUFunction"):
+        exported(further.bloom, tmp_path / "model")
 
 
 @pytest.mark.parametrize("name", ["bert", "llama_with_lora", "t5", "whisper"])

@@ -61,6 +61,8 @@ def followed(tape: Tape) -> Iterator[None]:
             replace(torch.autograd, name, _refusing("runs a backward pass", _NO_GRADIENTS))
         replace(torch, "numel", lambda tape, input: input.numel())
         replace(torch, "tensor", _making(torch.tensor))
+        replace(torch._C, "_infer_size", _broadcast)
+        replace(torch.nn.functional, "_infer_size", _broadcast)
         replace(torch.autocast, "__enter__", _then(torch.autocast.__enter__, Tape.enter))
         replace(torch.autocast, "__exit__", _then(torch.autocast.__exit__, Tape.exit))
         # Java keeps the activations, which gives the same bits as computing them again.
@@ -104,6 +106,11 @@ def _making(original: Any) -> Callable[..., Tensor]:
         return original(data, dtype=dtype, **options)
 
     return tensor
+
+
+def _broadcast(tape: Tape, *sizes: torch.Size) -> Any:
+    """torch's own takes only plain integers."""
+    return torch.broadcast_tensors(*(torch.zeros(()).expand(size) for size in sizes))[0].shape
 
 
 def _unscripted(tape: Tape, script: Any, /, *args: Any, **kwargs: Any) -> Any:

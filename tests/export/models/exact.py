@@ -249,6 +249,11 @@ def gaussian_loss(module, x):
 
 
 @around
+def weighted_binary_loss(module, x):
+    return nn.BCELoss(torch.arange(4.0), reduction="none")(x.sigmoid(), torch.ones_like(x))
+
+
+@around
 def checkpoints(module, x):
     def block(x):
         return functional.dropout(x * module.weight).sin()

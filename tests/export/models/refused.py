@@ -85,6 +85,11 @@ def late_term_by_a_closure():
     return around(lambda module, x: x * 2 if next(calls) > 100 else x)()
 
 
+def batch_norm_with_no_momentum():
+    r"""makes a Python number of body\.num_batches_tracked, which each call may change"""
+    return given(nn.BatchNorm1d(4, momentum=None), [4])
+
+
 @around
 def late_term_by_a_buffer(module, x):
     r"""decides in Python on body\.1\.mean, which each call may change"""
