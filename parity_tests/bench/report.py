@@ -14,6 +14,8 @@ from parity_tests.errors import PARITY
 from parity_tests.output.report import BaseReport
 from parity_tests.output.text import count, table
 
+_FEWEST_TURNS = 5
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -33,7 +35,7 @@ def in_turn(*timers: Callable[[], float], turns: int = 11, seconds: float = 25) 
     """Calls the timers one after the other, for so many turns or until the seconds are spent."""
     rows: list[list[float]] = []
     deadline = time.monotonic() + seconds
-    while len(rows) < turns and time.monotonic() < deadline:
+    while len(rows) < turns and (len(rows) < _FEWEST_TURNS or time.monotonic() < deadline):
         rows.append([timer() for timer in timers])
     return [Samples(list(column)) for column in zip(*rows, strict=True)]
 

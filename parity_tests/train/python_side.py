@@ -139,6 +139,15 @@ class UserModelTrainer(WatchedTrainer):
         self._given.model.compile()
         self.step()
 
+    def advance(self, steps: int, is_recorded: bool) -> float:
+        """A new shape of batch can make `torch.compile` compile again. Such a turn is repeated."""
+        from torch._dynamo.utils import counters  # which is slow to import
+
+        graphs = counters["stats"]["unique_graphs"]
+        seconds = super().advance(steps, is_recorded)
+        has_compiled = counters["stats"]["unique_graphs"] > graphs
+        return self.advance(steps, is_recorded) if has_compiled else seconds
+
     def groups(self) -> list[dict[str, Any]]:
         return optimizers.groups_of(self._given.optimizer)
 

@@ -1,12 +1,17 @@
 """`bench` reports ratios, and each of its parts still runs."""
 
 import json
+from unittest import mock
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from parity_tests.bench import micro_python
 from parity_tests.bench.report import Ratio, Samples, in_turn
 from parity_tests.cli.bench import bench
+from parity_tests.train.python_side import UserModelTrainer
+from python_ref.workloads.settings import Settings
 from tests.support import amp_parity
 
 
@@ -14,6 +19,11 @@ def test_a_ratio_is_the_median_over_pairs_of_turns():
     ours, theirs = in_turn(iter([1, 4, 30]).__next__, iter([2, 16, 10]).__next__, turns=3)
     assert Ratio("", ours, "", theirs).ratio == 0.5
     assert Ratio("", ours, "", theirs, paired=False).ratio == 0.4
+
+
+def test_a_slow_turn_still_leaves_enough_for_a_median():
+    (samples,) = in_turn(lambda: 1, seconds=0)
+    assert len(samples.values) == 5
 
 
 def test_the_report_has_the_ratios_and_judges_none(tmp_path, monkeypatch, capsys):
@@ -41,6 +51,26 @@ def test_pythons_scalers_can_be_timed(guard):
 def test_a_part_runs(tmp_path, part, ratios):
     result = amp_parity("bench", "--only", part, cwd=tmp_path)
     assert f"MEASURED: {ratios} ratios" in result.stdout, result.stderr
+
+
+@pytest.mark.long
+def test_a_turn_in_which_torch_compiles_again_is_not_timed(tmp_path):
+    (tmp_path / "batch.json").write_text('{"names": ["0"], "options": null}')
+    settings = Settings("tests.export.models.exact:signs_of_zero", "fp32", steps=1)
+    trainer = UserModelTrainer(settings, torch.amp, tmp_path)
+
+    def feed(rows):
+        save_file({"0": torch.ones(rows, 4)}, tmp_path / "batch")
+        trainer.feed([tmp_path / "batch"])
+
+    trainer.describe()
+    feed(2)
+    trainer.compile()
+    with mock.patch.object(trainer, "step", wraps=trainer.step) as step:
+        for rows, steps_so_far in ((2, 1), (3, 3), (3, 4)):
+            feed(rows)
+            trainer.advance(1, False)
+            assert step.call_count == steps_so_far
 
 
 @pytest.mark.long
