@@ -22,11 +22,12 @@ from parity_tests.export.graph import (
     is_two_sided,
 )
 from parity_tests.export.nodes import Node
-from parity_tests.export.refusal import Refusal, Unexplained
+from parity_tests.export.refusal import KeptInPython, Refusal, Unexplained
 from parity_tests.export.situations import Situation
 
 MOST_PATHS = 32
 _CALLS_IN_A_ROW = 40
+_BY_ARITHMETIC = "Compute with the tensor itself, or with its item() and plain arithmetic."
 _IN_A_BUFFER = "Keep it in a registered buffer and compute with that, or pass it in as an input."
 
 
@@ -71,9 +72,11 @@ class Explorer:
                 f"{place}, decides in Python on {causes}. After {_CALLS_IN_A_ROW} calls, some of "
                 "its branches have still not run. Compute both sides, and choose with torch.where."
             )
+        is_batch_norm = "num_batches_tracked" in causes
         raise Refusal(
-            f"{place}, makes a Python number of {causes}. A graph would keep one value, so "
-            "compute with the tensor itself. Batch norm does this if its momentum is None."
+            f"{place}, makes a Python number of {causes}. The graph cannot follow it into int(), "
+            "float(), a function of math or the index of a list. "
+            + ("Give batch norm a momentum." if is_batch_norm else _BY_ARITHMETIC)
         )
 
     def require_no_history(self) -> None:
@@ -124,14 +127,14 @@ class Explorer:
                     try:
                         _, again = self._record(situation, batch)
                     except Refusal as refusal:
-                        raise self._kept_in_python(names, str(refusal)) from None
+                        raise self._kept_in_python(names, f"Then {refusal}") from None
                     left.append(self.state.changes())
         moving = [name for name in left[0] | left[1] if left[0].get(name) != left[1].get(name)]
         if moving or again != results:
             raise self._kept_in_python(moving or names)
 
-    def _kept_in_python(self, names: list[str], detail: str = "") -> Unexplained:
-        return Unexplained(
+    def _kept_in_python(self, names: list[str], detail: str = "") -> KeptInPython:
+        return KeptInPython(
             f"A call changes {', '.join(list(dict.fromkeys(names))[:3])} in Python, and a graph "
             f"cannot carry that to the next call. {detail or _IN_A_BUFFER}"
         )

@@ -12,6 +12,7 @@ from parity_tests.export.graph import in_words, is_two_sided
 from parity_tests.export.nodes import name_of
 from parity_tests.export.survey import Call, Survey
 from parity_tests.export.weights import Weights
+from parity_tests.output.text import count
 from python_ref._operators import Places
 
 _MOST_CONDITIONS = 3
@@ -28,7 +29,9 @@ def export(setup: Setup, batches: Iterator[Batch], precision: str, file: Path) -
     if folder and "refusal" in folder:
         notes.append(f"Java refuses savePretrained. {folder['refusal']}")
     if at_rest := sum(not module.training for module in model.modules()):
-        notes.append(f"{at_rest} modules are in evaluation mode, and stay so in training.")
+        notes.append(
+            f"Java keeps {count(at_rest, 'module')} in evaluation mode, even after train(true)."
+        )
     return notes
 
 

@@ -13,3 +13,7 @@ class Failure(Refusal):
 
 class Unexplained(CouldNotRun):
     """The model depends on something that export cannot see, so none of its graphs is safe."""
+
+
+class KeptInPython(Unexplained):
+    """A call leaves something for the next. If it does in evaluation alone, training is safe."""

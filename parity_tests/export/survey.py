@@ -7,14 +7,14 @@ from itertools import chain
 
 import torch
 
-from parity_tests.export import outside, situations
+from parity_tests.export import modes, outside, situations
 from parity_tests.export.batch import Batch
 from parity_tests.export.capture.python_state import State
 from parity_tests.export.capture.tape import Shared
 from parity_tests.export.explorer import Explorer
 from parity_tests.export.function import Setup
 from parity_tests.export.graph import Graph
-from parity_tests.export.refusal import Refusal
+from parity_tests.export.refusal import KeptInPython, Refusal
 from parity_tests.export.situations import Situation
 
 _BATCHES_WITH_NOTHING_NEW = 8
@@ -46,15 +46,8 @@ class Survey:
             explorer.require_no_history()
             if self._setup.scheduler:
                 outside.require_only_rates_scheduled(self._setup.scheduler, explorer.state, weights)
-            model.eval()
-            explorer, moved = Explorer(model, self._shared), weights.restore()
-            may_lack_labels = situations.without_labels(self._telling[0], model) is not None
-            for situation in situations.of_evaluation(self._precision, may_lack_labels):
-                if moved:
-                    self._refuse(situation, f"Its eval() changes {moved[0].name}.")
-                else:
-                    self._try(explorer, situation)
-            explorer.require_no_history()
+            modes.require_a_plain_train(model, weights)
+            self._evaluate()
         return list(self._calls.values())
 
     def _train(self, explorer: Explorer, batches: Iterator[Batch]) -> None:
@@ -74,15 +67,29 @@ class Survey:
         variants = chain(situations.variants_of(first), situations.shortened(first))
         self._complete(explorer, situation, self._telling, variants)
 
+    def _evaluate(self) -> None:
+        model = self._setup.model
+        may_lack_labels = situations.without_labels(self._telling[0], model) is not None
+        ways = list(situations.of_evaluation(self._precision, may_lack_labels))
+        with self._refusing(ways, Refusal):
+            modes.require_a_plain_eval(model, self._shared.weights)
+            model.eval()
+            explorer = Explorer(model, self._shared)
+            # A cache may keep the dtype of its first call. That spoils only the second precision.
+            for precision in dict.fromkeys((self._precision, "fp32")):
+                alike = [way for way in ways if way.precision == precision]
+                with self._refusing(alike, KeptInPython):
+                    for situation in alike:
+                        self._try(explorer, situation)
+                    explorer.require_no_history()
+
     def _try(self, explorer: Explorer, situation: Situation) -> None:
         """What is refused here stops only this way of calling."""
         batches = self._batches_for(situation)
-        try:
+        with self._refusing([situation], Refusal):
             for batch in batches:
                 explorer.add(self._call(situation, batch).graph, situation, batch)
             self._complete(explorer, situation, batches, situations.variants_of(batches[0]))
-        except Refusal as refusal:
-            self._refuse(situation, str(refusal))
 
     def _complete(
         self, explorer: Explorer, situation: Situation, batches: list[Batch], made: Iterable[Batch]
@@ -93,9 +100,15 @@ class Survey:
         for batch in {_inputs_of(batch): batch for batch in batches}.values():
             explorer.settle(self._call(situation, batch).graph, situation, batch)
 
-    def _refuse(self, situation: Situation, reason: str) -> None:
-        for batch in self._batches_for(situation):
-            self._call(situation, batch).refusal = reason
+    @contextmanager
+    def _refusing(self, ways: list[Situation], kind: type[Exception]) -> Iterator[None]:
+        """An error of that kind becomes Java's answer to these ways of calling."""
+        try:
+            yield
+        except kind as reason:
+            for situation in ways:
+                for batch in self._batches_for(situation):
+                    self._call(situation, batch).refusal = str(reason)
 
     def _batches_for(self, situation: Situation) -> list[Batch]:
         if situation.has_labels:

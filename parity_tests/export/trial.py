@@ -45,7 +45,7 @@ def first_difference(one: Results, other: Results) -> str | None:
 
 
 def of_outputs(outputs: dict[str, Tensor]) -> Results:
-    return {f"the output {name}": _text(tensor) for name, tensor in outputs.items()}
+    return {f"the result {name!r}": _text(tensor) for name, tensor in outputs.items()}
 
 
 def _results(

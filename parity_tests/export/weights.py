@@ -11,6 +11,7 @@ from parity_tests.errors import CouldNotRun
 from python_ref._digest import digest
 
 _PYTHON = torch._C.DispatchKey.Python
+_ALIGNMENT = 64  # in bytes, of all that libtorch allocates
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -54,7 +55,8 @@ class Weight:
 
     def described(self) -> dict[str, Any]:
         strides = None if _has_usual_strides(self.original) else self.original.stride()
-        return {"name": self.name, "role": self.role, "aliases": self.aliases, "strides": strides}
+        layout = {"strides": strides, "offset": _offset_of(self.original) or None}
+        return {"name": self.name, "role": self.role, "aliases": self.aliases, **layout}
 
 
 class Weights:
@@ -85,8 +87,9 @@ class Weights:
             self._literals[key] = self.add_constant(tensor.detach().clone()).index
         return self._literals[key]
 
-    def overlaps(self, tensor: Tensor) -> bool:
-        return any(_share_memory(weight.memory, tensor) for weight in self.all)
+    def under(self, tensor: Tensor) -> Weight | None:
+        """Returns one that the tensor shares memory with."""
+        return next((weight for weight in self.all if _share_memory(weight.memory, tensor)), None)
 
     def take_back_replaced(self) -> list[tuple[Weight, Tensor]]:
         """A call may put a new tensor in a buffer's place. This returns those, and undoes it."""
@@ -142,10 +145,18 @@ def require_apart(weights: list[Weight]) -> None:
 
 
 def _as_java_loads_it(tensor: Tensor) -> Tensor:
-    """Returns a copy. It keeps strides such as those of channels_last, which choose kernels."""
+    """Returns a copy. It keeps the strides and the alignment, since both choose kernels."""
     if 0 in tensor.stride():
         return tensor.detach().clone(memory_format=torch.contiguous_format)
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor.data)
+    layout = (tensor.shape, tensor.stride(), offset := _offset_of(tensor))
+    room = 1 + sum((size - 1) * stride for size, stride in zip(*layout[:2], strict=True) if size)
+    memory = torch.empty(offset + room, dtype=tensor.dtype)
+    return memory.as_strided(*layout).copy_(tensor.data).detach()
+
+
+def _offset_of(tensor: Tensor) -> int:
+    """from_pretrained leaves weights in a mapped file, where BLAS sums them in another order."""
+    return tensor.data_ptr() % _ALIGNMENT // tensor.itemsize
 
 
 def _has_usual_strides(tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from parity_tests.export.function import Setup
 from parity_tests.export.situations import Situation
 from tests.export.beside_java import RefusedInJava, built, exported
 from tests.export.models import exact, refused
-from tests.export.models.small import around, builders_in, given
+from tests.export.models.small import Calling, around, builders_in, given
 
 EXACT, REFUSED = builders_in(exact), builders_in(refused)
 TRAINING = Situation(True, True, "bf16")
@@ -87,6 +87,19 @@ def test_java_refuses_a_batch_that_would_take_an_unseen_path(java, function, bat
         java.call(Batch.of(batch, model), TRAINING)
 
 
+def test_weights_keep_the_alignment_that_a_mapped_file_gave_them(java):
+    """For one row, BLAS then sums in another order. The address shows it on any processor."""
+
+    def build():
+        layer = nn.Linear(96, 96)
+        layer.weight.data = torch.randn(6 + 96 * 96)[6:].view(96, 96)
+        by_address = Calling(lambda module, x: x + layer.weight.data_ptr() % 64)
+        model, optimizer, batches = given(nn.Sequential(layer, by_address), [96])
+        return model, optimizer, [*batches, torch.randn(1, 96)]
+
+    java.require_the_same(build, "fp32")
+
+
 def test_another_default_dtype_goes_to_java(java):
     torch.set_default_dtype(torch.float64)
     try:
@@ -134,7 +147,7 @@ def test_export_leaves_the_model_and_torch_as_they_were(tmp_path):
     before = facts()
     notes = export(setup._replace(scheduler=None), iter(batches[:1]), "fp32", tmp_path / "model")
     assert facts() == before
-    assert "modules are in evaluation mode" in notes[-1]
+    assert "modules in evaluation mode" in notes[-1]
 
 
 def with_batches_that_move_an_attribute():

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from parity_tests.errors import CouldNotRun
 from parity_tests.export.batch import Batch
 from parity_tests.export.capture import members
 from parity_tests.export.capture.python_calls import Calls
@@ -53,7 +54,7 @@ def failures_named() -> Iterator[None]:
     """Turns what the model raises into a failure that shows where its own code was."""
     try:
         yield
-    except Refusal:
+    except CouldNotRun:
         raise
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)

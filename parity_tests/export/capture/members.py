@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointFunction
 
 from parity_tests.export.capture import indexing
@@ -114,10 +115,23 @@ def _broadcast(tape: Tape, *sizes: torch.Size) -> Any:
 
 
 def _unscripted(tape: Tape, script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript reads sizes unseen. The trial shows whether its source has the same bits."""
-    if not hasattr(script, "_torchdynamo_inline"):
-        tape.refuse("runs TorchScript", "Give the model as it was before torch.jit.")
-    return script._torchdynamo_inline(*args, **kwargs)
+    """TorchScript reads sizes unseen, so its source runs here. That is safe for indices and scales.
+
+    After its first calls, it fuses and differentiates all else by rules of its own.
+    """
+    source = getattr(script, "_torchdynamo_inline", None)
+    if source is None or _has_values(result := source(*args, **kwargs)):
+        tape.refuse(
+            "runs TorchScript, which has other bits than eager torch",
+            "Leave out torch.jit, or set PYTORCH_JIT=0 for all your runs.",
+        )
+    return result
+
+
+@aside
+def _has_values(result: Any) -> bool:
+    tensors = (it for it in tree_leaves(result) if isinstance(it, Tensor))
+    return any(it.requires_grad or (it.is_floating_point() and it.dim()) for it in tensors)
 
 
 @aside

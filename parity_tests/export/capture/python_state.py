@@ -78,6 +78,14 @@ class State:
         """Returns a description of each new value, by its name."""
         return {name: _described(new) for name, _, _, _, new in self._changed()}
 
+    def with_other_values(self) -> list[str]:
+        """Returns the names of what has changed, but for such as a new, empty cache."""
+        return [
+            name
+            for name, _, _, old, new in self._changed()
+            if isinstance(old, torch.Tensor) or _described(old) != _described(new)
+        ]
+
     def restore(self) -> list[str]:
         """Returns the names of what had changed. An iterator, for one, cannot be put back."""
         changed = list(self._changed())

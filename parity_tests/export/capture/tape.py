@@ -279,7 +279,7 @@ class Tape:
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             self.refuse("uses torch.func or vmap", "Write that part with batched operators.")
         if weights.find(tensor) is None:
-            if not weights.overlaps(tensor) and varies(self._shared.origins.of(tensor)):
+            if not weights.under(tensor) and varies(self._shared.origins.of(tensor)):
                 self._refuse_a_leftover("tensor")
             if not tensor.is_leaf:
                 self.refuse(

@@ -267,10 +267,22 @@ def squeezed_rows(module, x):
     return x * (sums if sums.dim() == 0 else sums[:, None])
 
 
-def _halved(x):
-    return x.view(x.size(0), 2, 2).flip(1).flatten(1)
+def _places(x):
+    return torch.arange(x.size(0)).flip(0)
 
 
-def scripted_function():
-    scripted = torch.jit.script(_halved)
-    return around(lambda module, x: scripted(x))()
+def scripted_indices():
+    scripted = torch.jit.script(_places)
+    return around(lambda module, x: x[scripted(x)])()
+
+
+def queue_with_a_pointer():
+    def push(module, x):
+        if module.training:
+            module.mean[module.pointer.item()] = x.detach().mean()
+            module.pointer.copy_((module.pointer + 1) % 4)
+        return x + module.mean
+
+    model, *rest = around(push)()
+    model.body[1].register_buffer("pointer", torch.tensor(0))
+    return model, *rest

@@ -271,3 +271,13 @@ def lazy_layer():
 def batch_of_texts():
     """A batch has a list as its x"""
     return *given(nn.Linear(4, 4), [4])[:2], [{"x": ["a text"]}]
+
+
+def _cubed(x):
+    return x * x * x
+
+
+def scripted_values():
+    r"""at refused\.py:\d+, runs TorchScript"""
+    scripted = torch.jit.script(_cubed)
+    return around(lambda module, x: scripted(x))()

@@ -8,9 +8,11 @@ import java.util.LinkedHashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.stream.IntStream;
 import java.util.stream.Stream;
 import org.bytedeco.javacpp.BytePointer;
 import org.bytedeco.javacpp.Pointer;
+import org.bytedeco.pytorch.LongOptional;
 import org.bytedeco.pytorch.Module;
 import org.bytedeco.pytorch.Tensor;
 import org.bytedeco.pytorch.global.torch;
@@ -41,6 +43,9 @@ final class ModelWeights {
 
   /** Strides may leave gaps, as those of a column do, but cannot ask for any amount of memory. */
   private static final int MOST_ROOM_FOR_AN_ELEMENT = 1 << 16;
+
+  /** All that libtorch allocates starts at a multiple of so many bytes. */
+  private static final int ALIGNMENT = 64;
 
   final Set<String> unsavedBuffers = new HashSet<>();
 
@@ -125,9 +130,9 @@ final class ModelWeights {
     SafetensorsReader.Entry entry = reader.entries().get(name.text());
     name.require(entry != null, "is " + name.quoted() + ", which is not in the file");
     Tensor tensor = reader.read(entry);
-    if (!field.get("strides").isNull()) { // such as channels_last, for which other kernels run
+    if (!field.get("strides").isNull() || !field.get("offset").isNull()) {
       try (Tensor stored = tensor) {
-        tensor = strided(stored, field.get("strides"));
+        tensor = laidOut(stored, field.get("strides"), field.get("offset"));
       }
     }
     field.require(
@@ -136,9 +141,15 @@ final class ModelWeights {
     return new Weight(name.text(), role, tensor, entry.type().dtype.value);
   }
 
-  private static Tensor strided(Tensor stored, Field field) {
+  /** Returns a copy with Python's strides and alignment, since both choose kernels. */
+  private static Tensor laidOut(Tensor stored, Field field, Field start) {
     long[] shape = stored.shape();
-    long[] strides = field.items().stream().mapToLong(Field::integer).toArray();
+    long[] strides =
+        field.isNull()
+            ? IntStream.range(0, shape.length).mapToLong(stored::stride).toArray()
+            : field.items().stream().mapToLong(Field::integer).toArray();
+    long offset = start.isNull() ? 0 : start.integer();
+    start.require(offset >= 0 && offset < ALIGNMENT, "must be from 0 to " + (ALIGNMENT - 1));
     field.require(strides.length == shape.length, "must have one for each dimension");
     double room = 0;
     for (int i = 0; i < shape.length; i++) {
@@ -146,7 +157,8 @@ final class ModelWeights {
       room += (double) strides[i] * Math.max(shape[i] - 1, 0);
     }
     field.require(room <= (stored.numel() + 1.0) * MOST_ROOM_FOR_AN_ELEMENT, "are too large");
-    Tensor tensor = torch.empty_strided(shape, strides, stored.options());
+    Tensor memory = torch.empty(new long[] {offset + (long) room + 1}, stored.options(), null);
+    Tensor tensor = memory.as_strided(shape, strides, new LongOptional(offset)).detach();
     Tensor target = tensor;
     Tensor source = stored;
     for (int i = 0; i < shape.length; i++) {

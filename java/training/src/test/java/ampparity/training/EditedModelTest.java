@@ -109,6 +109,8 @@ class EditedModelTest {
          weights: [{WEIGHT, strides: [1]}] => one for each dimension
          weights: [{WEIGHT, strides: [-1, 3]}] => negative
          weights: [{WEIGHT, strides: [9223372036854775807, 1]}] => too large
+         weights: [{WEIGHT, offset: -1}] => from 0 to 63
+         weights: [{WEIGHT, offset: 64}] => from 0 to 63
          calls: [{CALL, graph: 1}] => below 1
          calls: [{CALL, refusal: never}] => belongs to no call
          settings: {default_dtype: int8} => must be one of
@@ -128,6 +130,16 @@ class EditedModelTest {
         assertThat(new long[] {weight.stride(0), weight.stride(1)}).isEqualTo(strides);
         assertThat(weight.trace().item_float()).isEqualTo(strides[0] == 0 ? 1 : 3);
       }
+    }
+  }
+
+  @Test
+  void aWeightGetsItsAlignment() throws IOException {
+    String weights = "weights: [{name: 'layer.weight', role: parameter, offset: 6}]";
+    try (ExportedModel model = HandMade.load(folder, weights)) {
+      Tensor weight = model.parameters().get(0);
+      assertThat(weight.data_ptr().address() % 64).isEqualTo(24);
+      assertThat(weight.trace().item_float()).isEqualTo(3);
     }
   }
 
