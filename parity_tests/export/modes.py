@@ -13,7 +13,7 @@ from parity_tests.export.refusal import Refusal
 from parity_tests.export.weights import Weights
 from python_ref._operators import watching
 
-_IN_JAVA = "and Java's only chooses a graph"
+_IN_JAVA = "but in Java that call only chooses a graph"
 
 
 def require_a_plain_train(model: nn.Module, weights: Weights) -> None:
