@@ -1,6 +1,8 @@
 """A model has eager torch's bits in Java, or is refused with the true cause."""
 
+import gc
 import json
+import time
 
 import pytest
 import torch
@@ -115,6 +117,18 @@ def test_what_only_evaluation_does_wrong_stops_only_evaluation(java):
     java.compare(model, batch, TRAINING)
     with pytest.raises(RefusedInJava, match="takes a tensor's value into Python"):
         java.call(batch, Situation(False, False, "fp32"))
+
+
+def test_what_the_garbage_collector_calls_is_not_taken_for_the_model(tmp_path):
+    def makes_garbage(module, x):
+        return x * len([[] for _ in range(5000)])
+
+    gc.callbacks.append(lambda *_: time.time())
+    try:
+        notes = exported(around(makes_garbage), tmp_path / "model", batches=1)
+    finally:
+        gc.callbacks.pop()
+    assert (len(notes), gc.isenabled()) == (1, True)
 
 
 def test_a_graph_does_not_name_the_cpu(tmp_path):

@@ -1,11 +1,12 @@
 """This watches the Python code of a call for what no operator shows: chance, time and hooks."""
 
+import gc
 import os
 import random
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
@@ -56,12 +57,14 @@ class Calls:
             elif is_users and event == "return" and "random" in frame.f_code.co_names:
                 look_at_numpy(frame)  # its functions are compiled, and so their calls are unseen
 
-        numpys, before = _numpys_state(), sys.getprofile()
-        sys.setprofile(see)
-        try:
+        numpys = _numpys_state()
+        with ExitStack() as undo:
+            if gc.isenabled():  # its callbacks and finalizers are not the model's code
+                gc.disable()
+                undo.callback(gc.enable)
+            undo.callback(sys.setprofile, sys.getprofile())
+            sys.setprofile(see)
             yield
-        finally:
-            sys.setprofile(before)
         look_at_numpy(None)
 
     def _meet(self, frame: FrameType) -> bool:
