@@ -24,9 +24,15 @@ EXACT, REFUSED = builders_in(exact), builders_in(refused)
 TRAINING = Situation(True, True, "bf16")
 # In a low precision, eager torch's own LSTM and its fast path need a processor with instructions.
 ONLY_IN_FP32 = ("last_state_of_an_lstm", "encoder_with_a_fast_path")
+SLOW = (
+    "gru", "packed_lstm", "encoder_decoder", "channels_last", "spectral_norm", "arithmetic",
+    "weight_norm_by_a_hook", "indexing", "ctc_loss",
+)  # fmt: skip
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name in SLOW)) for name in EXACT]
+)
 def test_a_model_is_exact(java, name):
     java.require_the_same(EXACT[name], "fp32" if name in ONLY_IN_FP32 else "bf16")
 

@@ -215,7 +215,13 @@ def test_a_page_of_the_first_release_is_replaced(command):
         command("check --html OUT")
 
 
-@pytest.mark.parametrize("name", ["Floor", "my floor", "version", "Größe: 1/2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Größe: 1/2",
+        *(pytest.param(it, marks=pytest.mark.long) for it in ("Floor", "my floor", "version")),
+    ],
+)
 def test_a_case_of_any_name_can_be_pinned(plant, tmp_path, name):
     cases = [Case(name, CASES["scale-has-no-floor"].program)]
     report = plant("floor at 1", cases=cases)

@@ -144,6 +144,7 @@ def test_the_search_alone_finds_and_shrinks_a_fault_the_same_way_each_time(plant
     assert searched(plant, "overflow keeps the tracker").text() == report.text()
 
 
+@pytest.mark.long
 def test_level_core_leaves_out_misuse_in_cases_and_search(plant):
     assert searched(plant, "takes a second step").exit_status == 1
     report = searched(plant, "takes a second step", cases=SHORT, level="core")
