@@ -63,7 +63,8 @@ def followed(tape: Tape) -> Iterator[None]:
         replace(torch, "numel", lambda tape, input: input.numel())
         replace(torch, "tensor", _making(torch.tensor))
         replace(torch._C, "_infer_size", _broadcast)
-        replace(torch.nn.functional, "_infer_size", _broadcast)
+        if hasattr(torch.nn.functional, "_infer_size"):  # as in torch 2.10
+            replace(torch.nn.functional, "_infer_size", _broadcast)
         replace(torch.autocast, "__enter__", _then(torch.autocast.__enter__, Tape.enter))
         replace(torch.autocast, "__exit__", _then(torch.autocast.__exit__, Tape.exit))
         # Java keeps the activations, which gives the same bits as computing them again.
