@@ -76,6 +76,8 @@ record Preconditions(List<String> names, IValueVector stack) {
     long[] offsets = integers("offsets");
     long count = tensor("indices").numel();
     require(offsets.length > 0 || count == 0, "it has indices and no offsets");
+    boolean endsWithThem = offsets.length > 0 && offsets[offsets.length - 1] == count;
+    require(endsWithThem || !get("include_last_offset").toBool(), "its last offset is not the end");
     for (int i = 0; i < offsets.length; i++) {
       long next = i + 1 < offsets.length ? offsets[i + 1] : count;
       require(offsets[i] >= 0 && offsets[i] <= next, "its offsets do not rise within its indices");
