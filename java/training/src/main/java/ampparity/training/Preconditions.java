@@ -99,7 +99,17 @@ record Preconditions(List<String> names, IValueVector stack) {
   private void cell(int gates) {
     long hidden = tensor("w_hh").size(-1);
     requireShape(tensor("w_hh"), gates * hidden, hidden);
-    requireShape(tensor("w_ih"), gates * hidden, tensor("input").size(-1));
+    Tensor input = tensor("input");
+    require(input.dim() == 2, "its input is no matrix");
+    requireShape(tensor("w_ih"), gates * hidden, input.size(1));
+    for (Tensor state : states()) {
+      requireShape(state, input.size(0), hidden);
+    }
+    for (String bias : List.of("b_ih", "b_hh")) {
+      if (!get(bias).isNone()) {
+        requireShape(tensor(bias), gates * hidden);
+      }
+    }
   }
 
   private void layers(int gates) {
@@ -107,7 +117,7 @@ record Preconditions(List<String> names, IValueVector stack) {
     Tensor input = tensor(isPacked ? "data" : "input");
     require(input.dim() == (isPacked ? 2 : 3), "its input has another rank");
     long rows = isPacked ? packedRows() : input.size(get("batch_first").toBool() ? 0 : 1);
-    Tensor[] states = get("hx").isTensor() ? new Tensor[] {tensor("hx")} : tensors("hx");
+    Tensor[] states = states();
     require(states.length == (gates == 4 ? 2 : 1), "it has another number of states");
     long out = states[0].size(-1); // which is not the hidden size if an LSTM projects
     long hidden = states[states.length - 1].size(-1);
@@ -130,6 +140,10 @@ record Preconditions(List<String> names, IValueVector stack) {
         requireShape(weights[first + 2 + bias], gates * hidden);
       }
     }
+  }
+
+  private Tensor[] states() {
+    return get("hx").isTensor() ? new Tensor[] {tensor("hx")} : tensors("hx");
   }
 
   private long packedRows() {

@@ -38,6 +38,7 @@ class PreconditionsTest {
       lstm.input 3 F(4, 1, 3), [F(2, 1, 1), F(2, <1|0>, 2)], \
       [F(8, 3), F(8, 1), F(1, 2), F(8, 1), F(8, 1), F(1, 2)], false, 2, 0, true, false, false
       embedding_bag 4 F(3, 2), L(0, 1), L(0<, 2|>), false, 2, false, null, true
+      lstm_cell 2 F(1, 3), [F(1, 2<|, 2>), F(1, 2)], F(8, 3), F(8, 2)
       pdist 1 G(<2|0>, 3)
       reflection_pad3d 1 F(1, 2, 2, 2), [<1, 1, 1, 1, 1, 1|>]
       pad 1 F(1, 2, 2, 2), [<1, 1|MAX, MAX>, 0, 0, 0, 0], replicate
